@@ -1,0 +1,1 @@
+"""Every name that `import jaxrl_value as jv` offers."""
