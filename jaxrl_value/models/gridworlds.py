@@ -1,0 +1,111 @@
+"""Models in which an agent walks over a map."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrl_value.errors import InputError, check_flag, check_number, unknown
+from jaxrl_value.models.checks import check_size
+from jaxrl_value.models.layout import DOWN, LEFT, MOVE_NAMES, RIGHT, UP, WALL, Grid
+from jaxrl_value.models.mdp import MDP
+from jaxrl_value.models.text_map import parse_map
+
+CLOCKWISE = (UP, RIGHT, DOWN, LEFT)
+LAKES = {
+    "4x4": "SFFF FHFH FFFH HFFG",
+    "8x8": "SFFFFFFF FFFFFFFF FFFHFFFF FFFFFHFF FFFHFFFF FHHFFFHF FHFFHFHF FFFHFFFG",
+}
+
+
+def two_cell() -> MDP:
+    """Two cells and no end. Walking into a wall costs 1, and going from L1 to L2 pays 1."""
+    grid = Grid(("..",), (LEFT, RIGHT))
+    reward = [[-1, 1], [0, -1]]
+    return _on_grid(grid, grid.neighbours()[..., None], 1, reward, name="TwoCell", state_names=("L1", "L2"))
+
+
+def gridworld_3_5() -> MDP:
+    """Sutton and Barto's example 3.5: any action jumps from A to a for 10, and from B to b for 5."""
+    grid = Grid((".A.B.", ".....", "...b.", ".....", ".a..."), CLOCKWISE)
+    target = grid.neighbours()
+    reward = np.where(target == np.arange(len(target))[:, None], -1, 0)
+    for origin, paid in (("A", 10), ("B", 5)):
+        target[grid.where(origin)] = grid.where(origin.lower()).argmax()
+        reward[grid.where(origin)] = paid
+    return _on_grid(grid, target[..., None], 1, reward, name="Gridworld-3.5", start=np.full(25, 1 / 25))
+
+
+def gridworld_4_1() -> MDP:
+    """Sutton and Barto's example 4.1: each step costs 1 until one of two corners is reached."""
+    return gridworld(["G...", "....", "....", "...G"]).replace(name="Gridworld-4.1")
+
+
+def gridworld(
+    desc: str | Sequence[str] = ("S...", ".#.H", "....", "H..G"),
+    slip: float = 0.0,
+    step_reward: float = -1.0,
+    goal_reward: float = -1.0,
+    hole_reward: float = -100.0,
+) -> MDP:
+    """A map of floor (. or F), walls (#), starts (S), goals (G) and holes (H).
+
+    A move veers to one side or the other with probability `slip`. It pays the reward of the cell that it ends in.
+    """
+    check_number("slip", slip, 0, 1)
+    rewards = {"goal_reward": goal_reward, "hole_reward": hole_reward, "step_reward": step_reward}
+    for name, reward in rewards.items():
+        check_number(name, reward)
+    grid = Grid(parse_map(desc, ".F#SGH"), CLOCKWISE, inert="GH" + WALL)
+    return _walk(grid, [slip / 2, 1 - slip, slip / 2] if slip else [1], *rewards.values(), name="Gridworld")
+
+
+def frozen_lake(
+    map_name: str = "4x4",
+    desc: str | Sequence[str] | None = None,
+    is_slippery: bool = True,
+    success_rate: float = 1 / 3,
+    reward_schedule: Sequence[float] = (1, 0, 0),
+) -> MDP:
+    """Gymnasium's FrozenLake. `reward_schedule` is paid for reaching the goal, a hole and ice."""
+    check_flag("is_slippery", is_slippery)
+    check_number("success_rate", success_rate, 0, 1)
+    if not isinstance(reward_schedule, Sequence) or len(reward_schedule) != 3:
+        raise InputError(f"reward_schedule must be three numbers, for goal, hole and ice, not {reward_schedule!r}.")
+    for reward in reward_schedule:
+        check_number("reward_schedule", reward)
+    if desc is None:
+        if str(map_name) not in LAKES:
+            raise unknown("map_name", map_name, LAKES)
+        desc = LAKES[map_name].split()
+    grid = Grid(parse_map(desc, "SFHG"), (LEFT, DOWN, RIGHT, UP), inert="GH")
+    side = (1 - success_rate) / 2
+    chances = [side, success_rate, side] if is_slippery else [1]
+    return _walk(grid, chances, *reward_schedule, name="FrozenLake-v1", max_steps=100)
+
+
+def frozen_lake_8x8(**options: Any) -> MDP:
+    """FrozenLake on its larger map, with twice the time."""
+    return frozen_lake(**{"map_name": "8x8"} | options).replace(name="FrozenLake8x8-v1", max_steps=200)
+
+
+frozen_lake_8x8.__wrapped__ = frozen_lake  # type: ignore[attr-defined]  # gives it the same signature
+
+
+def _walk(grid: Grid, chances: Sequence[float], goal: float, hole: float, step: float, **options: Any) -> MDP:
+    """A walk that ends in goals and holes. `chances` are for going straight, or for one side, straight and the other."""
+    inert = grid.where(grid.inert)
+    check_size(len(inert), 4, len(chances))
+    start = grid.where("S") if grid.where("S").any() else ~inert
+    if not start.any():
+        raise InputError("The map has no cell to start from.")
+    headings = (np.arange(4)[:, None] + np.arange(len(chances)) - len(chances) // 2) % 4
+    target = grid.neighbours()[:, headings]
+    target[inert] = np.flatnonzero(inert)[:, None, None]
+    reward = np.select([grid.where("G"), grid.where("H")], [goal, hole], float(step))[target]
+    reward[inert] = 0
+    return _on_grid(grid, target, [[chances]], reward, inert[target], start=start / start.sum(), **options)
+
+
+def _on_grid(grid: Grid, *outcomes: Any, **options: Any) -> MDP:
+    return MDP.from_outcomes(*outcomes, grid=grid, action_names=[MOVE_NAMES[move] for move in grid.moves], **options)

@@ -1,0 +1,182 @@
+"""The one finite model, which feeds both the solvers and the table-driven environment."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_value.errors import InputError, check_count, unknown
+from jaxrl_value.models import checks, convert
+from jaxrl_value.models.layout import Grid
+
+
+def _static(default: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class MDP:
+    """A finite Markov decision process, as K outcomes for each of S states and A actions.
+
+    Build one with a `from_` constructor, which checks it. Each of them takes the keywords of `from_outcomes`.
+    An ending belongs to an outcome: its reward is paid, and nothing follows it. Padding has probability 0.
+    """
+
+    next_state: np.ndarray  # int32 [S, A, K]
+    probability: np.ndarray  # [S, A, K]
+    reward: np.ndarray  # [S, A, K]
+    terminal: np.ndarray  # bool [S, A, K]
+    legal: np.ndarray  # bool [S, A]; an illegal action stays in place and pays nothing
+    start: np.ndarray  # [S] probabilities
+    name: str = _static("MDP")
+    max_steps: int | None = _static(None)  # the time limit as an environment; the solvers take `horizon=` instead
+    state_names: tuple[str, ...] | None = _static(None)
+    action_names: tuple[str, ...] | None = _static(None)
+    grid: Grid | None = _static(None)
+
+    @property
+    def num_states(self) -> int:
+        return self.next_state.shape[-3]
+
+    @property
+    def num_actions(self) -> int:
+        return self.next_state.shape[-2]
+
+    def __repr__(self) -> str:
+        return f"MDP({self.name!r}, states × actions × outcomes = {np.shape(self.next_state)})"
+
+    def replace(self, **changes: Any) -> "MDP":
+        """A copy with other fields. Nothing is checked, so they may be traced."""
+        return dataclasses.replace(self, **changes)
+
+    def state_name(self, state: int) -> str:
+        return self.state_names[state] if self.state_names else str(state)
+
+    def action_name(self, action: int) -> str:
+        return self.action_names[action] if self.action_names else str(action)
+
+    def place(self, state: int, action: int | None = None) -> str:
+        """How an error message points to a state, or to an action in it."""
+        text = f"State {self.state_names[state]!r}" if self.state_names else f"State {state}"
+        if action is None:
+            return text
+        return f"{text}, action {self.action_names[action]!r}" if self.action_names else f"{text}, action {action}"
+
+    @classmethod
+    def from_outcomes(
+        cls,
+        next_state: Any,
+        probability: Any,
+        reward: Any,
+        terminal: Any = False,
+        *,
+        legal: Any = None,
+        start: Any = 0,
+        name: str = "MDP",
+        max_steps: int | None = None,
+        state_names: Sequence[str] | None = None,
+        action_names: Sequence[str] | None = None,
+        grid: Grid | None = None,
+    ) -> "MDP":
+        """A model from [S, A, K] arrays. All but `next_state` may leave out trailing axes.
+
+        `legal` is an [S, A] mask; what the arrays hold for an illegal action is ignored.
+        `start` is a state, by number or name, or [S] probabilities.
+        """
+        next_state = checks.numbers("next_state", next_state)
+        if next_state.ndim != 3:
+            raise InputError(f"next_state must have shape [states, actions, outcomes], not {next_state.shape}.")
+        shape = next_state.shape
+        checks.check_size(*shape)
+        if max_steps is not None:
+            check_count("max_steps", max_steps)
+        state_names = checks.names("state_names", state_names, shape[0])
+        draft = cls(
+            next_state=next_state,
+            probability=checks.numbers("probability", probability, shape).astype(np.float64, order="C"),
+            reward=checks.numbers("reward", reward, shape).astype(np.float64, order="C"),
+            terminal=checks.flags("terminal", terminal, shape),
+            legal=checks.flags("legal", True if legal is None else legal, shape[:2]),
+            start=_start_distribution(start, shape[0], state_names),
+            name=name,
+            max_steps=max_steps,
+            state_names=state_names,
+            action_names=checks.names("action_names", action_names, shape[1]),
+            grid=grid,
+        )
+        return _finish(draft)
+
+    @classmethod
+    def from_arrays(cls, P: Any, R: Any, *, terminal: Any = False, **options: Any) -> "MDP":
+        """A model from dense arrays: P is [S, A, S'], and R is [S], [S, A] or [S, A, S'].
+
+        `terminal` marks the states whose entry ends an episode, [S], or the transitions that do, [S, A, S'].
+        """
+        return cls.from_outcomes(*convert.from_arrays(P, R, terminal), **options)
+
+    @classmethod
+    def from_sparse(cls, P: Any, R: Any, *, terminal: Any = False, **options: Any) -> "MDP":
+        """A model from SciPy matrices: P is one [S, S'] matrix per action, or one with a row per state × A + action.
+
+        R is [S], [S, A], or sparse like P. `terminal` marks the states whose entry ends an episode, [S].
+        """
+        return cls.from_outcomes(*convert.from_sparse(P, R, terminal), **options)
+
+    @classmethod
+    def from_function(cls, step: Callable[..., Any], num_states: int, num_actions: int, **options: Any) -> "MDP":
+        """A model from a JAX function `step(state, action) -> (next_state, probability, reward, terminal)`, each [K]."""
+        return cls.from_outcomes(*convert.from_function(step, num_states, num_actions), **options)
+
+    @classmethod
+    def from_gymnasium(cls, env: Any, **options: Any) -> "MDP":
+        """A model from a Gymnasium environment that has a `P` table, or from such a table itself."""
+        core = getattr(env, "unwrapped", env)
+        if getattr(core, "fickle_passenger", False):
+            raise InputError("Taxi with fickle_passenger has no exact model: its table leaves out the change of mind.")
+        outcomes, legal = convert.from_table(getattr(core, "P", core))
+        found = {"legal": legal, "start": getattr(core, "initial_state_distrib", 0)}
+        if spec := getattr(env, "spec", None):
+            found |= {"name": spec.id, "max_steps": spec.max_episode_steps}
+        return cls.from_outcomes(*outcomes, **found | options)
+
+    @classmethod
+    def from_csv(cls, path: str | os.PathLike[str], **options: Any) -> "MDP":
+        """A model from a CSV file with the columns state, action, next_state, probability, reward and terminal."""
+        from jaxrl_value.models.csv_model import read_transitions
+
+        outcomes, found = read_transitions(Path(path))
+        return cls.from_outcomes(*outcomes, **found | options)
+
+
+def _finish(draft: MDP) -> MDP:
+    """Check a model whose arrays are our own copies, and make its illegal actions harmless."""
+    checks.refuse(~draft.legal.any(axis=1), draft.start, draft.place, "it has no legal action")
+    illegal = np.nonzero(~draft.legal)
+    draft.probability[illegal] = np.arange(draft.probability.shape[2]) == 0
+    draft.reward[illegal], draft.terminal[illegal] = 0, False
+    checks.normalize(draft.probability, draft.place)
+    checks.check_rewards(draft.reward, draft.place)
+    next_state = checks.successors(draft.next_state, (draft.probability > 0) & draft.legal[..., None], draft.place)
+    next_state[illegal] = illegal[0][:, None]
+    return draft.replace(next_state=next_state)
+
+
+def _start_distribution(start: Any, num_states: int, state_names: tuple[str, ...] | None) -> np.ndarray:
+    if isinstance(start, str):
+        if start not in (state_names or ()):
+            raise unknown("start state", start, state_names or ())
+        start = (state_names or ()).index(start)
+    array = checks.numbers("start", start)
+    if array.ndim == 0:
+        check_count("start", array.item(), 0, num_states - 1)
+        array = np.arange(num_states) == array
+    if array.shape != (num_states,):
+        raise InputError(f"start must be a state or {num_states:,} probabilities, not an array of shape {array.shape}.")
+    distribution = array.astype(np.float64)
+    checks.normalize(distribution, lambda *_: "start")
+    return distribution

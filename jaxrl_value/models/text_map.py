@@ -1,0 +1,34 @@
+"""Reading a grid from text."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxrl_value.errors import InputError
+
+
+def read_text(path: Path) -> str:
+    """The text of a user's UTF-8 file."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def parse_map(desc: str | Sequence[str], characters: str) -> tuple[str, ...]:
+    """The rows of a rectangular map made of `characters`, in either case. Blank lines and spaces mean nothing."""
+    lines = desc.split("\n") if isinstance(desc, str) else desc
+    try:
+        rows = {number: "".join("".join(line).split()).upper() for number, line in enumerate(lines, 1)}
+    except TypeError:
+        raise InputError("A map must be text, or a list with a string for each row.") from None
+    rows = {number: row for number, row in rows.items() if row}
+    if not rows:
+        raise InputError("The map is empty.")
+    width = len(next(iter(rows.values())))
+    for number, row in rows.items():
+        if rest := row.lstrip(characters):
+            cell = len(row) - len(rest) + 1
+            raise InputError(f"Map line {number}, cell {cell}: {rest[0]!r} is not one of {' '.join(characters)}")
+        if len(row) != width:
+            raise InputError(f"Map line {number} has {len(row)} cells, but the first has {width}.")
+    return tuple(rows.values())
