@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrl_value.errors import InputError
@@ -27,10 +28,10 @@ def check_size(num_states: int, num_actions: int, num_outcomes: int) -> None:
         )
 
 
-def numbers(name: str, value: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """`value` as a real array. With `shape`, it must have that shape or its leading axes, and is stretched to it."""
+def numbers(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Any:
+    """`value` as a real array. With `shape`, it must have that shape or its leading axes, and is stretched."""
     try:
-        array = np.asarray(value)
+        array = value if isinstance(value, jax.core.Tracer) else np.asarray(value)
     except ValueError:
         raise InputError(f"{name} must be an array of numbers whose rows have one length.") from None
     if array.dtype.kind not in "biuf":
@@ -38,7 +39,9 @@ def numbers(name: str, value: Any, shape: tuple[int, ...] | None = None) -> np.n
     if shape is None or array.shape == shape:
         return array
     try:
-        return np.broadcast_to(array.reshape(array.shape + (1,) * (len(shape) - array.ndim)), shape)
+        return array.__array_namespace__().broadcast_to(
+            array.reshape(array.shape + (1,) * (len(shape) - array.ndim)), shape
+        )
     except ValueError:
         raise InputError(f"{name} has shape {array.shape}, which does not fit {shape}.") from None
 

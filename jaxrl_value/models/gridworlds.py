@@ -93,7 +93,7 @@ frozen_lake_8x8.__wrapped__ = frozen_lake  # type: ignore[attr-defined]  # gives
 
 
 def _walk(grid: Grid, chances: Sequence[float], goal: float, hole: float, step: float, **options: Any) -> MDP:
-    """A walk that ends in goals and holes. `chances` are for going straight, or for one side, straight and the other."""
+    """A walk that ends in goals and holes. `chances` are [straight on], or [one side, straight on, the other]."""
     inert = grid.where(grid.inert)
     check_size(len(inert), 4, len(chances))
     start = grid.where("S") if grid.where("S").any() else ~inert

@@ -14,8 +14,7 @@ from jaxrl_value.models import checks, convert
 from jaxrl_value.models.layout import Grid
 
 
-def _static(default: Any) -> Any:
-    return dataclasses.field(default=default, metadata={"static": True})
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -33,11 +32,11 @@ class MDP:
     terminal: np.ndarray  # bool [S, A, K]
     legal: np.ndarray  # bool [S, A]; an illegal action stays in place and pays nothing
     start: np.ndarray  # [S] probabilities
-    name: str = _static("MDP")
-    max_steps: int | None = _static(None)  # the time limit as an environment; the solvers take `horizon=` instead
-    state_names: tuple[str, ...] | None = _static(None)
-    action_names: tuple[str, ...] | None = _static(None)
-    grid: Grid | None = _static(None)
+    name: str = dataclasses.field(default="MDP", metadata=_STATIC)
+    max_steps: int | None = dataclasses.field(default=None, metadata=_STATIC)  # as an environment only
+    state_names: tuple[str, ...] | None = dataclasses.field(default=None, metadata=_STATIC)
+    action_names: tuple[str, ...] | None = dataclasses.field(default=None, metadata=_STATIC)
+    grid: Grid | None = dataclasses.field(default=None, metadata=_STATIC)
 
     @property
     def num_states(self) -> int:
@@ -129,7 +128,7 @@ class MDP:
 
     @classmethod
     def from_function(cls, step: Callable[..., Any], num_states: int, num_actions: int, **options: Any) -> "MDP":
-        """A model from a JAX function `step(state, action) -> (next_state, probability, reward, terminal)`, each [K]."""
+        """A model from `step(state, action) -> (next_state, probability, reward, terminal)`, each [K], in JAX."""
         return cls.from_outcomes(*convert.from_function(step, num_states, num_actions), **options)
 
     @classmethod

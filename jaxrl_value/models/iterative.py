@@ -1,0 +1,106 @@
+"""Solvers made of Bellman sweeps. They are pure JAX, so they run under jit and vmap and on any device."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_value.models.bellman import (
+    Array,
+    Enclosure,
+    Estimate,
+    Problem,
+    backup,
+    best,
+    enclose,
+    follow,
+    greedy,
+    rounding,
+)
+
+MOST_PAIRS = 16  # of sweeps between two looks at the error
+MOST_MISSES = 8  # rounds in which policy sweeps gain less than full sweeps would
+PATIENCE = 10_000  # sweeps after which the method "auto" goes over to policy iteration
+
+
+class Progress(NamedTuple):
+    v: Array
+    error: Enclosure
+    iterations: Array  # sweeps over every action
+
+
+@functools.partial(jax.jit, static_argnames="modified")
+def first_guess(problem: Problem, modified: bool) -> Array:
+    """Zero, or for modified policy iteration a constant below the solution, from which its values only rise."""
+    v = jnp.zeros_like(problem.reward[:, 0])
+    if not modified:
+        return v
+    worst = jnp.minimum(best(problem.reward).min(), 0)
+    return v + jnp.where(problem.discounts[1] < 1, worst / (1 - problem.discounts[1]), 0)
+
+
+@functools.partial(jax.jit, static_argnames="modified")
+def iterate(problem: Problem, v: Array, tol: Array, max_iterations: Array, modified: bool = False) -> Estimate:
+    """Value iteration from `v`, after modified policy iteration if `modified`."""
+    # Past this many sweeps, γⁿ is below the precision, and only rounding can still keep the values moving.
+    enough = 80 / jnp.maximum(1 - problem.discounts[1], 0)
+    limit = jnp.minimum(max_iterations, enough).astype(jnp.int32)
+
+    def unfinished(progress: Progress) -> Array:
+        return (progress.error.bound > tol) & ~progress.error.stalled & (progress.iterations < limit)
+
+    def value_round(before: Progress) -> Progress:
+        pairs = jnp.minimum(jnp.minimum(before.iterations // 8, MOST_PAIRS), (limit - before.iterations - 1) // 2)
+        return _measure(problem, _sweep(problem, before.v, pairs), before.iterations + 2 * pairs)
+
+    def policy_round(carry: tuple[Progress, Array, Array]) -> tuple[Progress, Array, Array]:
+        before, v, misses = carry
+        chain = follow(problem, _apart(greedy, problem, v))
+        after = _measure(chain, v, before.iterations)  # a step of the greedy policy is a full backup
+        pairs = jnp.where(unfinished(after), jnp.minimum(2 + after.iterations // 8, MOST_PAIRS), 0)
+        # Where news must cross the model one improvement at a time, as in a maze, full sweeps carry it faster.
+        paid = after.error.bound < before.error.bound * problem.gamma**pairs
+        return after, _sweep(chain, after.v, pairs), jnp.where(paid, jnp.maximum(misses - 1, 0), misses + 1)
+
+    progress = Progress(v, Enclosure(jnp.zeros_like(v[0]), jnp.full_like(v[0], jnp.inf), False), jnp.int32(0))
+    if modified:
+        carry = progress, v, jnp.int32(0)
+        progress, *_ = jax.lax.while_loop(lambda c: unfinished(c[0]) & (c[2] < MOST_MISSES), policy_round, carry)
+    progress = jax.lax.while_loop(unfinished, value_round, progress)
+    return Estimate(progress.v + progress.error.shift, progress.error.bound, progress.iterations)
+
+
+def _apart(step: Callable[[Problem, Array], Array], problem: Problem, v: Array) -> Array:
+    """`step(problem, v)` as a kernel of its own.
+
+    XLA fuses a sweep with its neighbours in ways that repeat or store its gathers, at up to ten times the cost.
+    It drops optimization barriers before it fuses, but it cannot look through a branch that is always taken.
+    """
+    result = jax.eval_shape(step, problem, v)
+    return jax.lax.cond(problem.next_state[0, 0, 0] >= 0, step, lambda *_: jnp.zeros_like(result), problem, v)
+
+
+def _sweep(problem: Problem, v: Array, pairs: Array) -> Array:
+    """Twice `pairs` backups. Two at a time swap their buffers, where one alone would be copied back."""
+    return jax.lax.fori_loop(0, pairs, lambda _, v: _apart(backup, problem, _apart(backup, problem, v)), v)
+
+
+def _measure(problem: Problem, v: Array, iterations: Array) -> Progress:
+    """One more backup, with what it proves."""
+    backed_up = _apart(backup, problem, v)
+    return Progress(backed_up, enclose(problem, v, backed_up), iterations + 1)
+
+
+@jax.jit
+def induct(problem: Problem, steps: Array) -> Estimate:
+    """Backward induction: the values with `steps` to go. Rounding is their only error."""
+
+    def step(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        v, bound = carry
+        earlier = _apart(backup, problem, v)
+        return earlier, problem.discounts[1] * bound + rounding(problem, v, earlier)
+
+    zero = jnp.zeros_like(problem.reward[:, 0])
+    return Estimate(*jax.lax.fori_loop(0, steps, step, (zero, zero[0])), steps)
