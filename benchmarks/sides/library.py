@@ -1,0 +1,109 @@
+"""Our side, through the public API."""
+
+import tempfile
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxrl_value as jv
+from benchmarks.sides.exchange import report_values, save_model
+from benchmarks.sides.replay_loop import replay_trial
+from benchmarks.worker import Settings, Trial, serve
+from jaxrl_value.models import make_model
+
+PACKAGES = ["jax", "flax", "optax", "gymnax", "gymnasium"]
+
+
+def tabular(s: Settings) -> Trial:
+    agent = jv.QLearning(**_fields(s, "epsilon"))
+    return _training(s, agent, jv.make_env("FrozenLake-v1"), s.num_envs)
+
+
+def dqn(s: Settings) -> Trial:
+    agent = jv.DQN(
+        network=jv.NatureCNN() if s.hidden is None else jv.MLP(tuple(s.hidden)),
+        value=jv.Scalar(huber=s.huber),
+        replay=jv.UniformReplay(s.capacity),
+        optimizer=optax.adam,
+        epsilon=_epsilon(s),
+        reward_clip=1.0 if s.hidden is None else None,
+        **_fields(s, "batch_size", "updates_per_step", "warmup_steps", "target_period", "max_grad_norm"),
+    )
+    return _training(s, agent, jv.make_env(s.env), s.warmup_steps + 8 * s.num_envs)
+
+
+def pqn(s: Settings) -> Trial:
+    agent = jv.PQN(
+        network=jv.ConvNet(),
+        optimizer=optax.radam,
+        epsilon=_epsilon(s),
+        **_fields(s, "rollout_steps", "minibatches", "epochs", "trace_decay", "max_grad_norm"),
+    )
+    return _training(s, agent, jv.make_env(s.env), s.num_envs * s.rollout_steps)
+
+
+def time_to_solve(s: Settings) -> Trial:
+    env = jv.make_env(s.env)
+    agent = jv.make_agent("pqn", env)
+    return replace(_training(s, agent, env, agent.num_envs * agent.rollout_steps), work=s.seeds)
+
+
+def solve(s: Settings) -> Trial:
+    options = dict(s.options)
+    if side := options.pop("side", None):  # an open square, from one corner to the other
+        options["desc"] = ["S".ljust(side, "."), *["." * side] * (side - 2), "G".rjust(side, ".")]
+    mdp = make_model(s.model, **options)
+    save_model(s, mdp)
+    return Trial(
+        mdp.num_states,
+        lambda: jax.block_until_ready(jv.solve(mdp, gamma=s.gamma, tol=s.tol)),
+        lambda best: report_values(s, best.v),
+    )
+
+
+def replay(s: Settings) -> Trial:
+    buffer = jv.PrioritizedReplay(s.capacity)
+
+    def add(ring: Any, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any) -> Any:
+        return buffer.add(ring, jv.Transition(obs, action, reward, next_obs, done, done))
+
+    return replay_trial(
+        s,
+        buffer.init(jv.Spec.of(jnp.zeros(s.obs_size), 2), s.num_envs),
+        add,
+        lambda ring, key: buffer.sample(ring, key, s.batch_size),
+        lambda ring, batch, errors: buffer.reprioritize(ring, batch.index, errors),
+    )
+
+
+def _fields(s: Settings, *names: str) -> dict[str, Any]:
+    return {name: getattr(s, name) for name in ("learning_rate", "gamma", "num_envs", "total_steps", *names)}
+
+
+def _epsilon(s: Settings) -> Any:
+    return jv.Linear(s.epsilon_start, s.epsilon_end, fraction=s.epsilon_fraction)
+
+
+def _training(s: Settings, agent: Any, env: Any, warm_up_steps: int) -> Trial:
+    """A run's length is not compiled in, so a short one serves as the warm-up."""
+    seeds = [getattr(s, "first_seed", 0) + i for i in range(s.seeds)]
+    record = getattr(s, "record", False)
+
+    def train(agent: Any) -> Any:
+        out = tempfile.mkdtemp(dir=s.scratch) if record else None  # a used folder would resume, not train
+        return jv.train(agent, env, seeds=seeds, out=out, progress=record)
+
+    def inspect(runs: Any) -> dict[str, Any]:
+        scores = np.mean(runs.evaluate(episodes=s.episodes), axis=1).tolist() if s.episodes else []
+        return {"updates": int(runs.metrics["updates"][0, -1]), "scores": scores}
+
+    short = replace(agent, total_steps=warm_up_steps)
+    return Trial(s.seeds * agent.total_steps, lambda: train(agent), inspect, lambda: train(short))
+
+
+if __name__ == "__main__":
+    serve(PACKAGES, tabular=tabular, dqn=dqn, pqn=pqn, time_to_solve=time_to_solve, solve=solve, replay=replay)
