@@ -158,7 +158,7 @@ WORKLOADS = {
         ("quantecon", "mdpax"),
         {"0.10": Target(8, 20)},
         unit="states",
-        repeats=1,
+        repeats=2,
         quick=True,
     ),
     "random-mdp": Workload(
