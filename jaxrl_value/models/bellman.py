@@ -50,8 +50,9 @@ def make_problem(outcomes: Outcomes, legal: Array, gamma: Array) -> Problem:
     """The equation of a model, in the precision and the library of its probabilities."""
     next_state, probability, paid, terminal = outcomes
     # Compiled as one, these two would copy the probabilities that they share.
-    rewards, discounts = _rewards(probability, paid, legal), _discounts(probability, terminal, gamma)
-    return Problem(next_state, probability, terminal, gamma, *rewards, discounts)
+    reward, noise = _rewards(probability, paid, legal)
+    discounts = _discounts(probability, terminal, gamma)
+    return Problem(next_state, probability, terminal, gamma, reward, noise, discounts)
 
 
 @compiled

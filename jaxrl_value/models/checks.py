@@ -46,12 +46,21 @@ def numbers(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Any:
         raise InputError(f"{name} has shape {array.shape}, which does not fit {shape}.") from None
 
 
+def own(array: np.ndarray, dtype: Any) -> np.ndarray:
+    """A copy of `array` that starts on a 64-byte boundary, which JAX on a CPU uses without copying it again."""
+    size = array.size * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    copy = memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
 def flags(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     """`value` as a new boolean array of `shape`."""
     array = numbers(name, value, shape)
     if array.dtype != bool and not ((array == 0) | (array == 1)).all():
         raise InputError(f"{name} must hold only true and false.")
-    return array.astype(bool, order="C")
+    return own(array, bool)
 
 
 def names(kind: str, given: Sequence[str] | None, count: int) -> tuple[str, ...] | None:
@@ -64,7 +73,7 @@ def names(kind: str, given: Sequence[str] | None, count: int) -> tuple[str, ...]
     return labels
 
 
-def refuse(bad: np.ndarray, values: np.ndarray, place: Place, problem: str) -> None:
+def refuse(bad: Any, values: np.ndarray, place: Place, problem: str) -> None:
     """Raise for the first true entry of `bad`. `problem` is a template for that entry of `values`."""
     if bad.any():
         index = np.unravel_index(bad.argmax(), bad.shape)
@@ -95,4 +104,4 @@ def successors(next_state: np.ndarray, possible: np.ndarray, place: Place) -> np
     if next_state.dtype.kind == "f":
         known &= next_state == np.floor(next_state)
     refuse(possible & ~known, next_state, place, f"the successor {{}} is not a state from 0 to {count - 1}")
-    return np.where(known, next_state, np.arange(count, dtype=np.int32)[:, None, None]).astype(np.int32, order="C")
+    return own(np.where(known, next_state, np.arange(count, dtype=np.int32)[:, None, None]), np.int32)

@@ -42,7 +42,7 @@ def from_arrays(transitions: Any, rewards: Any, terminal: Any) -> Outcomes:
     dense = numbers("P", transitions)
     if dense.ndim != 3 or dense.shape[0] != dense.shape[2]:
         raise InputError(f"P must have shape [states, actions, states], not {dense.shape}.")
-    check_size(*dense.shape[:2], np.count_nonzero(dense, axis=2).max(initial=1))
+    check_size(len(dense), dense.shape[1], np.count_nonzero(dense, axis=2).max(initial=1))
     index = state, action, successor = np.nonzero(dense)
     reward = numbers("R", rewards, dense.shape)[index]
     if numbers("terminal", terminal).ndim > 1:

@@ -86,7 +86,8 @@ def frozen_lake(
 
 def frozen_lake_8x8(**options: Any) -> MDP:
     """FrozenLake on its larger map, with twice the time."""
-    return frozen_lake(**{"map_name": "8x8"} | options).replace(name="FrozenLake8x8-v1", max_steps=200)
+    options.setdefault("map_name", "8x8")
+    return frozen_lake(**options).replace(name="FrozenLake8x8-v1", max_steps=200)
 
 
 frozen_lake_8x8.__wrapped__ = frozen_lake  # type: ignore[attr-defined]  # gives it the same signature

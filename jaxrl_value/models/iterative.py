@@ -31,8 +31,13 @@ class Progress(NamedTuple):
     iterations: Array  # sweeps over every action
 
 
-@functools.partial(jax.jit, static_argnames="modified")
-def first_guess(problem: Problem, modified: bool) -> Array:
+def sweep_to(problem: Problem, method: str, tol: Array, max_iterations: int) -> Estimate:
+    """The values by "value_iteration", or for any other `method` by modified policy iteration."""
+    modified = method != "value_iteration" and problem.reward.shape[1] > 1
+    return iterate(problem, None, tol, max_iterations, modified)
+
+
+def _first_guess(problem: Problem, modified: bool) -> Array:
     """Zero, or for modified policy iteration a constant below the solution, from which its values only rise."""
     v = jnp.zeros_like(problem.reward[:, 0])
     if not modified:
@@ -42,8 +47,9 @@ def first_guess(problem: Problem, modified: bool) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="modified")
-def iterate(problem: Problem, v: Array, tol: Array, max_iterations: Array, modified: bool = False) -> Estimate:
+def iterate(problem: Problem, v: Array | None, tol: Array, max_iterations: Array, modified: bool = False) -> Estimate:
     """Value iteration from `v`, after modified policy iteration if `modified`."""
+    v = _first_guess(problem, modified) if v is None else v
     # Past this many sweeps, γⁿ is below the precision, and only rounding can still keep the values moving.
     enough = 80 / jnp.maximum(1 - problem.discounts[1], 0)
     limit = jnp.minimum(max_iterations, enough).astype(jnp.int32)
@@ -66,7 +72,8 @@ def iterate(problem: Problem, v: Array, tol: Array, max_iterations: Array, modif
 
     progress = Progress(v, Enclosure(jnp.zeros_like(v[0]), jnp.full_like(v[0], jnp.inf), False), jnp.int32(0))
     if modified:
-        carry = progress, v, jnp.int32(0)
+        pairs = jnp.minimum(1, (limit - 1) // 2)  # the very first policies are too poor to be worth following
+        carry = progress._replace(iterations=2 * pairs), _sweep(problem, v, pairs), jnp.int32(0)
         progress, *_ = jax.lax.while_loop(lambda c: unfinished(c[0]) & (c[2] < MOST_MISSES), policy_round, carry)
     progress = jax.lax.while_loop(unfinished, value_round, progress)
     return Estimate(progress.v + progress.error.shift, progress.error.bound, progress.iterations)
@@ -103,4 +110,5 @@ def induct(problem: Problem, steps: Array) -> Estimate:
         return earlier, problem.discounts[1] * bound + rounding(problem, v, earlier)
 
     zero = jnp.zeros_like(problem.reward[:, 0])
-    return Estimate(*jax.lax.fori_loop(0, steps, step, (zero, zero[0])), steps)
+    v, bound = jax.lax.fori_loop(0, steps, step, (zero, zero[0]))
+    return Estimate(v, bound, steps)

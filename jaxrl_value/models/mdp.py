@@ -13,7 +13,6 @@ from jaxrl_value.errors import InputError, check_count, unknown
 from jaxrl_value.models import checks, convert
 from jaxrl_value.models.layout import Grid
 
-
 _STATIC = {"static": True}
 
 
@@ -59,6 +58,12 @@ class MDP:
     def action_name(self, action: int) -> str:
         return self.action_names[action] if self.action_names else str(action)
 
+    def finished(self) -> np.ndarray:
+        """The states, such as goals, in which every action stays, pays nothing and ends, [S]."""
+        stays = self.next_state == np.arange(self.num_states)[:, None, None]
+        matters = (self.probability > 0) & self.legal[..., None]
+        return ((stays & self.terminal & (self.reward == 0)) | ~matters).all((1, 2))
+
     def place(self, state: int, action: int | None = None) -> str:
         """How an error message points to a state, or to an action in it."""
         text = f"State {self.state_names[state]!r}" if self.state_names else f"State {state}"
@@ -97,8 +102,8 @@ class MDP:
         state_names = checks.names("state_names", state_names, shape[0])
         draft = cls(
             next_state=next_state,
-            probability=checks.numbers("probability", probability, shape).astype(np.float64, order="C"),
-            reward=checks.numbers("reward", reward, shape).astype(np.float64, order="C"),
+            probability=checks.own(checks.numbers("probability", probability, shape), np.float64),
+            reward=checks.own(checks.numbers("reward", reward, shape), np.float64),
             terminal=checks.flags("terminal", terminal, shape),
             legal=checks.flags("legal", True if legal is None else legal, shape[:2]),
             start=_start_distribution(start, shape[0], state_names),
@@ -138,7 +143,7 @@ class MDP:
         if getattr(core, "fickle_passenger", False):
             raise InputError("Taxi with fickle_passenger has no exact model: its table leaves out the change of mind.")
         outcomes, legal = convert.from_table(getattr(core, "P", core))
-        found = {"legal": legal, "start": getattr(core, "initial_state_distrib", 0)}
+        found: dict[str, Any] = {"legal": legal, "start": getattr(core, "initial_state_distrib", 0)}
         if spec := getattr(env, "spec", None):
             found |= {"name": spec.id, "max_steps": spec.max_episode_steps}
         return cls.from_outcomes(*outcomes, **found | options)

@@ -24,7 +24,7 @@ from jaxrl_value.models.bellman import (
 from jaxrl_value.models.convert import Outcomes
 from jaxrl_value.models.discounted import solve_discounted
 from jaxrl_value.models.episodic import Episodic
-from jaxrl_value.models.iterative import first_guess, induct, iterate
+from jaxrl_value.models.iterative import induct, sweep_to
 from jaxrl_value.models.mdp import MDP
 from jaxrl_value.models.policies import read_policy, under_policy
 from jaxrl_value.models.refinement import solve_finely
@@ -147,8 +147,7 @@ def _answer_traced(question: _Question, method: str, tol: float, max_iterations:
     whole, problem = question.problems(jnp)
     if question.horizon is not None:
         return _conclude(whole, problem, question.policy, _induct(problem, question.horizon), tol)
-    modified = method != "value_iteration" and problem.reward.shape[1] > 1
-    estimate = iterate(problem, first_guess(problem, modified), tol / 2, max_iterations, modified)
+    estimate = sweep_to(problem, method, tol / 2, max_iterations)
     return _conclude(whole, problem, question.policy, estimate, tol)
 
 
