@@ -1,1 +1,22 @@
 """Every name that `import jaxrl_value as jv` offers."""
+
+from jaxrl_value.agents.base import Agent
+from jaxrl_value.agents.dqn import DQN
+from jaxrl_value.agents.pqn import PQN
+from jaxrl_value.agents.recipes import make_agent
+from jaxrl_value.agents.tabular import DoubleQLearning, ExpectedSarsa, QLearning, Sarsa
+from jaxrl_value.envs.base import Env
+from jaxrl_value.envs.registry import make_env
+from jaxrl_value.errors import InputError
+from jaxrl_value.loop.core import TrainState, init, train_step
+from jaxrl_value.loop.evaluation import evaluate
+from jaxrl_value.models import MDP, Solution, evaluate_policy, solve
+from jaxrl_value.parts import losses, returns
+from jaxrl_value.parts.backups import Double, Greedy, Munchausen
+from jaxrl_value.parts.heads import Head
+from jaxrl_value.parts.policies import Policy
+from jaxrl_value.parts.replay import Batch, PrioritizedReplay, UniformReplay
+from jaxrl_value.parts.schedules import Linear, PerEpisode, PerVisit, Progress
+from jaxrl_value.parts.torsos import MLP, ConvNet, NatureCNN
+from jaxrl_value.parts.transition import Spec, Transition
+from jaxrl_value.parts.values import Categorical, Implicit, Quantile, Scalar

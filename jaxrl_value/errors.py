@@ -11,12 +11,12 @@ class InputError(ValueError):
     """A mistake in what the caller gave us. The command line prints it without a traceback."""
 
 
-def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+def unknown(kind: str, name: object, known: Iterable[str], meant: str | None = None) -> InputError:
     """The error for a name that is not among `known`, with the nearest one."""
     by_lower = {option.lower(): option for option in known}
     near = difflib.get_close_matches(str(name).lower(), by_lower, n=1, cutoff=0.55)
-    if near:
-        return InputError(f"Unknown {kind} {name!r}. Did you mean {by_lower[near[0]]!r}?")
+    if meant or near:
+        return InputError(f"Unknown {kind} {name!r}. Did you mean {meant or by_lower[near[0]]!r}?")
     choices = ", ".join(list(by_lower.values())[:40]) or "none"
     return InputError(f"Unknown {kind} {name!r}. Choices: {choices}.")
 

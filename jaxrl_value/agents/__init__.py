@@ -1,0 +1,1 @@
+"""Agents: frozen pytrees of settings whose `init`, `act` and `update` never see an environment."""

@@ -1,0 +1,167 @@
+"""What DQN and PQN share: a Q-network, exploration, and a step of gradient descent."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.errors
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+from jaxrl_value.agents.base import Agent, AgentState, Info, static
+from jaxrl_value.errors import InputError, check_flag, check_number
+from jaxrl_value.parts.counters import Clock
+from jaxrl_value.parts.exploration import epsilon_greedy, sample_action
+from jaxrl_value.parts.heads import Head, QNetwork
+from jaxrl_value.parts.policies import NetworkPolicy
+from jaxrl_value.parts.returns import ReturnRange, horizon
+from jaxrl_value.parts.schedules import Linear, Schedule, check_schedule, value_at
+from jaxrl_value.parts.torsos import MLP, Torso
+from jaxrl_value.parts.transition import PyTree, Spec, Transition
+from jaxrl_value.parts.values import Value
+
+
+class Learner(struct.PyTreeNode):
+    """What a gradient update changes."""
+
+    params: PyTree
+    optimizer: optax.OptState
+    updates: jax.Array
+    level: jax.Array  # the mean size of the values in the latest batch
+
+
+class DeepState(AgentState):
+    learner: Learner
+    seen: ReturnRange
+    spec: Spec = struct.field(pytree_node=False)
+
+
+class DeepAgent(Agent, kw_only=True):
+    """An agent whose action values come from a network.
+
+    Attributes:
+        network: The torso: any flax.linen module from a batch of observations to a batch of features.
+        head: The layers on top of it.
+        optimizer: A function from the learning rate to an optax optimiser, such as `optax.adam`.
+        max_grad_norm: Gradients are scaled down to this global norm; None leaves them.
+        reward_clip: Learn from rewards clipped to ±this; None leaves them. Logged returns are never clipped.
+        normalize_returns: Learn in units of a tenth of the largest return seen, so that the reward's scale does not
+            matter. Action values are reported in the reward's own units.
+    """
+
+    epsilon: float | Schedule = Linear(1.0, 0.05, 0.1)
+    network: nn.Module = static(MLP())
+    head: Head = static(Head())
+    optimizer: Callable[..., optax.GradientTransformation] = static(optax.adam)
+    max_grad_norm: float | None = 10.0
+    reward_clip: float | None = None
+    normalize_returns: bool = static(False)
+
+    @property
+    def _value(self) -> Value:
+        raise NotImplementedError
+
+    def check(self, spec: Spec) -> None:
+        super().check(spec)
+        check_schedule("learning_rate", self.learning_rate)
+        check_flag("normalize_returns", self.normalize_returns)
+        for name in "max_grad_norm", "reward_clip":
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), 0, above=True)
+        check_slot("network", self.network, nn.Module, "a flax.linen module such as MLP((64, 64))")
+        check_slot("head", self.head, Head, "a Head")
+        self.head.check()
+        if isinstance(self.network, Torso):
+            self.network.check()
+        try:
+            hash(self.network)
+        except TypeError as error:
+            raise InputError(f"The network's attributes must be hashable (use tuples, not lists): {error}") from None
+        if not callable(self.optimizer):
+            raise InputError(
+                "optimizer must be a function of the learning rate, such as optax.adam or "
+                "lambda rate: optax.sgd(rate, momentum=0.9). Set the rate itself with learning_rate."
+            )
+
+    def act(self, state: DeepState, key: jax.Array, obs: PyTree, mask: jax.Array | None = None) -> jax.Array:
+        noise, choice = jax.random.split(key)
+        q = self._fitted(state).mean(self._predict(state, state.learner.params, obs, noise))
+        return sample_action(choice, epsilon_greedy(q, self._epsilon(state), mask))
+
+    def policy(self, state: DeepState) -> NetworkPolicy:
+        spec = state.spec
+        shapes, dtypes = tuple(x.shape for x in spec.leaves), tuple(x.dtype.name for x in spec.leaves)
+        network = self._network(spec)
+        return NetworkPolicy(state.learner.params, self._fitted(state), self._unit(state), network, shapes, dtypes)
+
+    def diverged(self, state: DeepState) -> jax.Array:
+        """Whether a weight is not finite, or the values are 10,000 times what the rewards seen could add up to."""
+        finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(state.learner.params)]).all()
+        limit = 1e4 * horizon(self.gamma) * jnp.maximum(state.seen.reward.max() / self._unit(state), 1)
+        return ~(finite & (state.learner.level < limit))
+
+    def report(self, state: DeepState) -> Info:
+        return {"epsilon": self._epsilon(state), "updates": state.learner.updates}
+
+    def work(self, state: DeepState) -> int:
+        return self.num_envs * sum(x.size for x in jax.tree.leaves(state.learner.params))
+
+    def _epsilon(self, state: DeepState) -> jax.Array:
+        return value_at(self.epsilon, self.progress(state))
+
+    def _unit(self, state: DeepState) -> jax.Array:
+        return state.seen.size / 10 if self.normalize_returns else jnp.float32(1)
+
+    def _fitted(self, state: DeepState) -> Value:
+        return self._value.fitted(state.seen, self._unit(state))
+
+    def _network(self, spec: Spec) -> QNetwork:
+        return QNetwork(self.network, self.head, spec.num_actions, spec.num_states, self._value.outputs)
+
+    def _predict(self, state: DeepState, params: PyTree, obs: PyTree, key: jax.Array | None) -> Any:
+        """Predictions [batch, actions, K]. `key` draws the noise and the levels; without it there is no chance."""
+        return self._network(state.spec).apply(params, state.spec.cast(obs), key, self._value.levels(key))
+
+    def _start(self, key: jax.Array, spec: Spec) -> tuple[Clock, Learner, ReturnRange, Spec]:
+        """The fields of a new `DeepState`."""
+        self.check(spec)
+        network, example = self._network(spec), (spec.zeros(2), None, self._value.levels(None))
+        params = network.init(key, *example)
+        if extra := sorted(set(params) - {"params"}):
+            raise InputError(
+                f"The network keeps state outside its parameters ({', '.join(extra)}), as BatchNorm does, and agents "
+                "do not carry such state. Use LayerNorm or GroupNorm."
+            )
+        try:
+            jax.eval_shape(network.apply, params, *example)
+        except flax.errors.InvalidRngError as error:
+            raise InputError("The network draws random numbers, as Dropout does. Make it deterministic.") from error
+        learner = Learner(params, self._optimizer(0.0).init(params), jnp.int32(0), jnp.float32(0))
+        return Clock.start(), learner, ReturnRange.start(self.num_envs), spec
+
+    def _observe(self, state: Any, transition: Transition) -> tuple[Any, Transition]:
+        """Count a step, and give its rewards as they are learned from."""
+        reward = jnp.asarray(transition.reward, jnp.float32)
+        if self.reward_clip is not None:
+            reward = jnp.clip(reward, -self.reward_clip, self.reward_clip)
+        seen = state.seen.observe(reward, transition.terminated, self.gamma)
+        return state.replace(clock=state.clock.tick(transition.done), seen=seen), transition._replace(reward=reward)
+
+    def _optimizer(self, rate: Any) -> optax.GradientTransformation:
+        return self.optimizer(jnp.asarray(rate, jnp.float32))
+
+    def _descend(self, state: DeepState, learner: Learner, gradient: PyTree, q: jax.Array) -> Learner:
+        """One gradient update; `q` holds the batch's action values."""
+        if self.max_grad_norm is not None:
+            shrink = self.max_grad_norm / jnp.maximum(optax.tree.norm(gradient), self.max_grad_norm)
+            gradient = optax.tree.scale(shrink, gradient)
+        optimizer = self._optimizer(value_at(self.learning_rate, self.progress(state)))
+        change, moments = optimizer.update(gradient, learner.optimizer, learner.params)
+        return Learner(optax.apply_updates(learner.params, change), moments, learner.updates + 1, jnp.abs(q).mean())
+
+
+def check_slot(name: str, value: Any, kind: type, example: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{name} must be {example}, not {value!r}.")

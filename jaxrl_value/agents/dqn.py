@@ -1,0 +1,142 @@
+"""DQN (Mnih et al. 2015). Every variant is this one agent with other members in its slots."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxrl_value.agents.base import Info, is_known, static
+from jaxrl_value.agents.deep import DeepAgent, DeepState, Learner, check_slot
+from jaxrl_value.errors import InputError, check_count, check_number
+from jaxrl_value.parts.backups import Backup, Estimates, Greedy
+from jaxrl_value.parts.control import repeat, select, when
+from jaxrl_value.parts.exploration import one_hot
+from jaxrl_value.parts.losses import weighted_mean
+from jaxrl_value.parts.replay import Batch, Ring, UniformReplay
+from jaxrl_value.parts.transition import PyTree, Spec, Transition
+from jaxrl_value.parts.values import Scalar, Target, Value, under
+
+
+class DQNState(DeepState):
+    target: PyTree
+    ring: Ring
+    credit: jax.Array  # the part of a gradient update that is due but not yet whole
+
+
+class DQN(DeepAgent, kw_only=True):
+    """Q-learning with a network, a replay ring and a target network.
+
+    Attributes:
+        value: What is predicted: `Scalar`, `Categorical`, `Quantile` or `Implicit`.
+        backup: Which next action the target follows: `Greedy`, `Double` or `Munchausen`.
+        replay: `UniformReplay` or `PrioritizedReplay`.
+        n_step: Real rewards in each target.
+        batch_size: Transitions in each gradient update.
+        updates_per_step: Gradient updates for each step of all envs; a fraction such as 0.25 works.
+        warmup_steps: Environment steps of random actions before learning starts.
+        target_period: Gradient updates between moves of the target network.
+        target_rate: How far it then moves to the online one: 1 is a copy, less is Polyak averaging.
+    """
+
+    value: Value = Scalar()
+    backup: Backup = Greedy()
+    replay: UniformReplay = UniformReplay()
+    n_step: int = static(1)
+    batch_size: int = static(32)
+    updates_per_step: float = 1.0
+    warmup_steps: int = 1_000
+    target_period: int = 500
+    target_rate: float = 1.0
+    logs: ClassVar[tuple[str, ...]] = "updates", "loss", "clipped"
+
+    def loss(self, params: PyTree, state: DQNState, key: jax.Array, batch: Batch) -> tuple[jax.Array, Info]:
+        """The weighted distance from Q(s,a) to y = r + γⁿ Σₐ′ π(a′|s′) Q⁻(s′,a′)."""
+        value, keys = self._fitted(state), jax.random.split(key, 4)
+        ahead = self._predict(state, state.target, batch.next_obs, keys[0])
+        estimates = Estimates(
+            target_next=value.mean(ahead),
+            online_next=value.mean(self._predict(state, params, batch.next_obs, keys[1])),
+            target_now=value.mean(self._predict(state, state.target, batch.obs, keys[2])),
+        )
+        policy, bonus = self.backup(jax.lax.stop_gradient(estimates), batch)
+        target = Target(batch.reward / self._unit(state) + bonus, batch.discount, policy, ahead)
+
+        now = self._predict(state, params, batch.obs, keys[3])
+        taken = under(one_hot(batch.action, state.spec.num_actions), now)
+        losses, priority = value.loss(taken, value.levels(keys[3]), target)
+        details = {"priority": priority, "q": value.mean(taken), "clipped": jnp.float32(value.clipped(target))}
+        return weighted_mean(losses, batch.weight), details
+
+    def init(self, key: jax.Array, spec: Spec) -> DQNState:
+        clock, learner, seen, spec = self._start(key, spec)
+        ring = self.replay.init(spec, self.num_envs, self.n_step)
+        return DQNState(clock, learner, seen, spec, jax.tree.map(jnp.copy, learner.params), ring, jnp.float32(0))
+
+    def update(self, state: DQNState, key: jax.Array, transition: Transition) -> tuple[DQNState, Info]:
+        warm = ~self._warming_up(state)
+        state, transition = self._observe(state, transition)
+        ring = self.replay.add(state.ring, transition)
+        credit = state.credit + jnp.where(warm & ring.ready, jnp.float32(self.updates_per_step), 0)
+        due = jnp.floor(credit + 1e-4)  # so that ten tenths make one
+
+        def learn(i: jax.Array, active: jax.Array, carry: tuple[Learner, PyTree, Any, Info]) -> Any:
+            old, target, priorities, sums = carry
+            draw, noise = jax.random.split(jax.random.fold_in(key, i))
+            memory = ring.replace(priorities=priorities)
+            batch = self.replay.sample(memory, draw, self.batch_size, self.gamma, self.progress(state))
+            (loss, details), gradient = jax.value_and_grad(self.loss, has_aux=True)(
+                old.params, state.replace(target=target), noise, batch
+            )
+            new = select(active, self._descend(state, old, gradient, details["q"]), old)
+            sync = active & (new.updates % jnp.int32(self.target_period) == 0)
+            target = when(sync, lambda stale: self._follow(new.params, stale), target)
+            priorities = self.replay.reprioritize(memory, batch.index, details["priority"], active).priorities
+            added = {"loss": sums["loss"] + loss, "clipped": sums["clipped"] + details["clipped"]}
+            return new, target, priorities, select(active, added, sums)
+
+        sums = {"loss": jnp.float32(0), "clipped": jnp.float32(0)}
+        learner, target, priorities, sums = repeat(due, learn, (state.learner, state.target, ring.priorities, sums))
+        ring = ring.replace(priorities=priorities)
+        info = {"updates": due} | {name: value / due for name, value in sums.items()}
+        return state.replace(learner=learner, target=target, ring=ring, credit=credit - due), info
+
+    def check(self, spec: Spec) -> None:
+        super().check(spec)
+        check_slot("value", self.value, Value, "Scalar(), Categorical(), Quantile() or Implicit()")
+        check_slot("backup", self.backup, Backup, "Greedy(), Double() or Munchausen()")
+        check_slot("replay", self.replay, UniformReplay, "UniformReplay(capacity) or PrioritizedReplay(capacity)")
+        check_count("n_step", self.n_step)
+        check_count("batch_size", self.batch_size)
+        check_number("updates_per_step", self.updates_per_step, 1e-3, 2**24)
+        check_number("warmup_steps", self.warmup_steps, 0)
+        check_number("target_period", self.target_period, 1, 2**24)
+        check_number("target_rate", self.target_rate, 0, 1, above=True)
+        self.value.check()
+        self.backup.check()
+        self.replay.check(self.num_envs, self.n_step)
+        if is_known(self.target_period) and self.target_period % 1:
+            raise InputError(f"target_period counts gradient updates, so it cannot be {self.target_period}.")
+        if self.batch_size > self.replay.capacity:
+            raise InputError(f"batch_size ({self.batch_size:,}) exceeds replay.capacity ({self.replay.capacity:,}).")
+        if is_known(self.warmup_steps, self.total_steps) and self.warmup_steps >= self.total_steps:
+            raise InputError(
+                f"warmup_steps ({self.warmup_steps:,}) must be below total_steps ({self.total_steps:,.0f}), "
+                "or nothing is learned."
+            )
+
+    def work(self, state: DeepState) -> int:
+        return super().work(state) // self.num_envs * max(self.batch_size, self.num_envs)
+
+    @property
+    def _value(self) -> Value:
+        return self.value
+
+    def _warming_up(self, state: DeepState) -> jax.Array:
+        return state.clock.steps.value < self.warmup_steps
+
+    def _epsilon(self, state: DeepState) -> jax.Array:
+        return jnp.where(self._warming_up(state), 1.0, super()._epsilon(state))
+
+    def _follow(self, online: PyTree, target: PyTree) -> PyTree:
+        return optax.incremental_update(online, target, jnp.float32(self.target_rate))

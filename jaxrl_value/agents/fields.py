@@ -1,0 +1,61 @@
+"""Changing an agent's fields by name, nested ones too: "learning_rate", "replay.capacity", "network.hidden"."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import flax.linen as nn
+import numpy as np
+import optax
+
+from jaxrl_value.errors import unknown
+
+T = TypeVar("T")
+
+OPTIMIZERS = {
+    name: getattr(optax, name)
+    for name in ("adabelief", "adagrad", "adam", "adamw", "amsgrad", "lion", "nadam", "radam", "rmsprop", "sgd")
+}
+
+
+def fields_of(thing: Any) -> dict[str, Any]:
+    """A component's settings by name; empty for a plain value."""
+    if not dataclasses.is_dataclass(thing) or isinstance(thing, type):
+        return {}
+    hidden = ("parent", "name") if isinstance(thing, nn.Module) else ()
+    return {f.name: getattr(thing, f.name) for f in dataclasses.fields(thing) if f.init and f.name not in hidden}
+
+
+def all_fields(thing: Any, prefix: str = "") -> dict[str, Any]:
+    """Every setting by its dotted name, each component before its own fields."""
+    found = {}
+    for name, value in fields_of(thing).items():
+        found |= {prefix + name: value} | all_fields(value, f"{prefix}{name}.")
+    return found
+
+
+def with_fields(agent: T, changes: Mapping[str, Any]) -> T:
+    """A copy with these fields changed. A whole component is replaced before any field inside it."""
+    for path in sorted(changes, key=lambda name: name.count(".")):
+        known = all_fields(agent)
+        if path not in known:
+            nested = [name for name in known if name.endswith(f".{path}")]
+            raise unknown(f"{type(agent).__name__} field", path, known, nested[0] if nested else None)
+        agent = _replace(agent, path.split("."), _fitting(path, changes[path], known[path]))
+    return agent
+
+
+def _fitting(path: str, value: Any, old: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    if path == "optimizer" and isinstance(value, str):
+        if value not in OPTIMIZERS:
+            raise unknown("optimizer", value, OPTIMIZERS)
+        return OPTIMIZERS[value]
+    if type(old) is int and isinstance(value, float) and value.is_integer():  # 1e5 for a count
+        return int(value)
+    return value
+
+
+def _replace(thing: Any, path: list[str], value: Any) -> Any:
+    name, *rest = path
+    return dataclasses.replace(thing, **{name: _replace(getattr(thing, name), rest, value) if rest else value})

@@ -1,0 +1,45 @@
+"""The `name=value` arguments of --set, --env-set and --grid."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jaxrl_value.errors import InputError
+
+
+def _pairs(items: list[str] | None) -> Iterator[tuple[str, str]]:
+    seen = set()
+    for item in items or ():
+        name, _, text = (part.strip() for part in item.partition("="))
+        name = name.replace("-", "_")
+        if not name or not text:
+            raise InputError(f"Expected name=value, not {item!r}.")
+        if name in seen:
+            raise InputError(f"{name} is given twice.")
+        seen.add(name)
+        yield name, text
+
+
+def parse_settings(items: list[str] | None) -> dict[str, Any]:
+    from jaxrl_value.agents.components import parse
+
+    return {name: parse(text) for name, text in _pairs(items)}
+
+
+def parse_grid(items: list[str] | None) -> dict[str, list[Any]]:
+    from jaxrl_value.agents.components import parse
+
+    return {name: [parse(value) for value in split(text)] for name, text in _pairs(items)}
+
+
+def split(text: str) -> list[str]:
+    """The parts between the commas that no bracket encloses."""
+    parts, depth = [""], 0
+    for char in text:
+        depth += (char in "([") - (char in ")]")
+        if char == "," and depth == 0:
+            parts.append("")
+        else:
+            parts[-1] += char
+    if not all(part.strip() for part in parts):
+        raise InputError(f"{text!r} has an empty value between its commas.")
+    return [part.strip() for part in parts]

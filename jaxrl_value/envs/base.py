@@ -1,0 +1,78 @@
+"""The interface that the loop steps."""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl_value.errors import InputError
+from jaxrl_value.models import MDP
+from jaxrl_value.parts.control import select, when
+from jaxrl_value.parts.transition import PyTree, Spec
+
+
+class View(NamedTuple):
+    """Where a batch of envs stands: what the agent sees, the legal actions (or None), and the hidden state."""
+
+    obs: PyTree
+    mask: jax.Array | None
+    state: PyTree
+
+
+class Outcome(NamedTuple):
+    """The result of a step. `view` is the true successor: a step never resets."""
+
+    view: View
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Origin:
+    """What `make_env` was given, so that an env can be described and made again with other options."""
+
+    name: str
+    source: Any
+    options: dict[str, Any]
+    mdp: MDP | None = None
+
+
+class Env(struct.PyTreeNode, kw_only=True):
+    """A batch of environments as pure functions. Its numbers are leaves, so they can vary by run under `vmap`."""
+
+    spec: Spec = struct.field(pytree_node=False)
+    origin: Origin | None = struct.field(pytree_node=False, default=None)
+    on_host: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        return self.origin.name if self.origin else type(self).__name__
+
+    @property
+    def num_actions(self) -> int:
+        return self.spec.num_actions
+
+    @property
+    def mdp(self) -> MDP:
+        """The exact model of a finite environment."""
+        if self.origin is None or self.origin.mdp is None:
+            raise InputError(f"{self.name} is not a finite model, so it has no exact solution.")
+        return self.origin.mdp
+
+    def reset(self, key: jax.Array, num_envs: int) -> View:
+        """Start `num_envs` episodes."""
+        raise NotImplementedError
+
+    def step(self, key: jax.Array, view: View, action: jax.Array) -> Outcome:
+        """Take one action in each env. The caller applies the time limit, `spec.max_steps`."""
+        raise NotImplementedError
+
+    def restart(self, key: jax.Array, view: View, done: jax.Array) -> View:
+        """Start new episodes where `done`. A step on which none ends computes no reset."""
+        return when(jnp.any(done), lambda old: select(done, self.reset(key, len(done)), old), view)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"

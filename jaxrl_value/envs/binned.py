@@ -1,0 +1,63 @@
+"""Continuous observations cut into bins, so that a table can learn on them."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxrl_value.envs.base import Env, Outcome, View
+from jaxrl_value.errors import InputError, check_count
+from jaxrl_value.parts.transition import Spec
+
+# Where the declared bounds are infinite, or far wider than what an episode meets.
+USUAL_BOUNDS = {"CartPole-v1": ((-2.4, -3.0, -0.21, -3.0), (2.4, 3.0, 0.21, 3.0))}
+
+
+class BinnedEnv(Env, kw_only=True):
+    """Observations are the indices of cells in a grid. Values outside the bounds fall into the outermost bins."""
+
+    inner: Env
+    low: jax.Array
+    high: jax.Array
+    bins: tuple[int, ...] = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, inner: Env, bins: Any, bounds: Any) -> "BinnedEnv":
+        """`bins` is one count or one for each axis; `bounds` is (low, high)."""
+        spec = inner.spec
+        if inner.on_host or len(spec.leaves) != 1 or len(spec.leaves[0].shape) != 1:
+            raise InputError("bins needs a JAX environment whose observation is one vector.")
+        (axes,) = spec.leaves[0].shape
+        bins = tuple(bins) if isinstance(bins, list | tuple) else (bins,) * axes
+        for count in bins:
+            check_count("bins", count)
+        if len(bins) != axes or math.prod(bins) >= 2**31:
+            raise InputError(f"bins needs one count or {axes}, with a product under 2³¹, not {bins}.")
+        try:
+            low, high = (np.broadcast_to(np.asarray(end, np.float64), axes) for end in bounds)
+        except (TypeError, ValueError):
+            low = high = np.zeros(axes)
+        if not np.all((low < high) & (high - low < 1e30)):
+            raise InputError(f"bins needs finite bounds=(low, high) for the {axes} axes, low < high; got {bounds}.")
+        options: dict[str, Any] = {"num_states": math.prod(bins), "masked": spec.masked, "max_steps": spec.max_steps}
+        spec = Spec.of(np.int32(0), spec.num_actions, **options)
+        return cls(spec=spec, inner=inner, low=jnp.float32(low), high=jnp.float32(high), bins=bins)
+
+    def index(self, obs: jax.Array) -> jax.Array:
+        """The state that raw observations [..., axes] fall into."""
+        bins = np.array(self.bins, np.int32)
+        cell = jnp.clip(((obs - self.low) / (self.high - self.low) * bins).astype(jnp.int32), 0, bins - 1)
+        return jnp.ravel_multi_index(tuple(jnp.moveaxis(cell, -1, 0)), self.bins, mode="clip").astype(jnp.int32)
+
+    def _view(self, raw: View) -> View:
+        return View(self.index(raw.obs), raw.mask, raw)
+
+    def reset(self, key: jax.Array, num_envs: int) -> View:
+        return self._view(self.inner.reset(key, num_envs))
+
+    def step(self, key: jax.Array, view: View, action: jax.Array) -> Outcome:
+        outcome = self.inner.step(key, view.state, action)
+        return outcome._replace(view=self._view(outcome.view))

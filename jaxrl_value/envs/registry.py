@@ -1,0 +1,131 @@
+"""`make_env`: from an id or a user's object to an `Env`."""
+
+import inspect
+import os
+from pathlib import Path
+from typing import Any
+
+from jaxrl_value.envs import atari, gymnax_envs, host, jumanji_envs
+from jaxrl_value.envs.base import Env, Origin
+from jaxrl_value.envs.binned import USUAL_BOUNDS, BinnedEnv
+from jaxrl_value.envs.functions import FunctionEnv, Plain
+from jaxrl_value.envs.table import TableEnv
+from jaxrl_value.errors import InputError, check_count, unknown
+from jaxrl_value.models import MDP, MODELS, make_model
+
+HOST_PREFIX = "gymnasium:"
+
+
+def make_env(source: Any, /, **options: Any) -> Env:
+    """Make an environment.
+
+    Args:
+        source: An id (textbook, gymnax, Gymnasium or "ALE/..."), a model's .csv or .txt file, an `MDP`, a gymnax or
+            Jumanji environment, a pair of JAX functions `(reset, step)`, or a function that makes a Gymnasium
+            environment. Where an id exists in several places the JAX one wins; "gymnasium:ID" asks for the other.
+        **options: The environment's own options, and `max_steps` (the time limit), `bins` and `bounds`.
+    """
+    if isinstance(source, Env):
+        return with_options(source, **options) if options else source
+    source = os.fspath(source) if isinstance(source, os.PathLike) else source
+    own = dict(options)
+    max_steps, bins, bounds = own.pop("max_steps", None), own.pop("bins", None), own.pop("bounds", None)
+    if max_steps is not None:
+        check_count("max_steps", max_steps)
+    mdp = _model(source, own)
+    env: Env = _adapt(source, max_steps, own) if mdp is None else TableEnv.of(mdp, max_steps)
+    name = _name(source) if mdp is None or (isinstance(source, str) and source in MODELS) else mdp.name
+    if bins is not None:
+        env = BinnedEnv.of(env, bins, _declared_bounds(name, env) if bounds is None else bounds)
+    elif bounds is not None:
+        raise InputError("bounds is the range that bins divides; give bins too.")
+    return env.replace(origin=Origin(name, source, options, mdp))
+
+
+def with_options(env: Env, **options: Any) -> Env:
+    """The same environment, made again with other options."""
+    if env.origin is None:
+        raise InputError("Only an environment from make_env can be made again with other options.")
+    return make_env(env.origin.source, **env.origin.options | options)
+
+
+def is_model_file(source: Any) -> bool:
+    return isinstance(source, str) and Path(source).suffix.lower() in (".csv", ".tsv", ".txt")
+
+
+def _model(source: Any, options: dict[str, Any]) -> MDP | None:
+    if isinstance(source, MDP):
+        _accept(lambda: None, options)
+        return source
+    return make_model(source, **options) if isinstance(source, str) and (source in MODELS or is_model_file(source)) else None
+
+
+def _adapt(source: Any, max_steps: int | None, options: dict[str, Any]) -> Env:
+    if isinstance(source, str):
+        return _from_id(source, max_steps, options)
+    if isinstance(source, tuple) and len(source) == 2:
+        if all(map(callable, source)):
+            _accept(_from_functions, options)
+            return _from_functions(source, max_steps, **options)
+        return gymnax_envs.from_object(source[0], max_steps, **{"params": source[1]} | options)  # from gymnax.make
+    if not isinstance(source, type) and hasattr(source, "default_params"):
+        return gymnax_envs.from_object(source, max_steps, **options)
+    if not isinstance(source, type) and hasattr(source, "action_spec"):
+        _accept(lambda: None, options)
+        return jumanji_envs.from_object(source, max_steps)
+    if callable(source):
+        return host.from_factory(source, max_steps, **options)
+    raise InputError(
+        f"make_env cannot use a {type(source).__name__}. For a Gymnasium environment, pass a function that makes one."
+    )
+
+
+def _from_id(name: str, max_steps: int | None, options: dict[str, Any]) -> Env:
+    import gymnasium
+
+    if name.startswith("ALE/"):
+        return atari.from_id(name, max_steps, **options)
+    if not name.startswith(HOST_PREFIX) and name in gymnax_envs.names():
+        return gymnax_envs.from_id(name, max_steps, **options)
+    plain = name.removeprefix(HOST_PREFIX)
+    if plain in gymnasium.registry or ":" in plain:
+        return host.from_id(plain, max_steps, **options)
+    raise unknown("environment", name, [*MODELS, *gymnax_envs.names(), *gymnasium.registry])
+
+
+def _from_functions(
+    pair: Any,
+    max_steps: int | None,
+    /,
+    num_actions: int | None = None,
+    num_states: int | None = None,
+    params: Any = None,
+    mask: Any = None,
+) -> Env:
+    if num_actions is None:
+        raise InputError("With plain functions, make_env needs num_actions.")
+    return FunctionEnv.of(Plain(*pair), params, num_actions, max_steps, num_states, mask)
+
+
+def _accept(function: Any, options: dict[str, Any]) -> None:
+    known = [name for name, p in inspect.signature(function).parameters.items() if p.kind != p.POSITIONAL_ONLY]
+    for name in options.keys() - set(known):
+        raise unknown("environment option", name, [*known, "max_steps", "bins"])
+
+
+def _name(source: Any) -> str:
+    if isinstance(source, str):
+        return source
+    if isinstance(source, tuple):
+        return "custom" if callable(source[0]) else _name(source[0])
+    return getattr(source, "__name__", type(source).__name__).replace("<lambda>", "custom")
+
+
+def _declared_bounds(name: str, env: Any) -> Any:
+    if name in USUAL_BOUNDS:
+        return USUAL_BOUNDS[name]
+    try:
+        space = env.dynamics.env.observation_space(env.params)
+        return space.low, space.high
+    except (AttributeError, NotImplementedError):
+        return None

@@ -1,0 +1,1 @@
+"""The one training loop and greedy evaluation, for environments in JAX and on the host."""

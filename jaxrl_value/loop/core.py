@@ -1,0 +1,132 @@
+"""The loop: act, step, learn. Everything here is pure, and works under jit, vmap, scan and shard_map."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl_value.agents.base import Agent, Info
+from jaxrl_value.envs.base import Env, Outcome, View
+from jaxrl_value.parts.counters import Clock, Count
+from jaxrl_value.parts.transition import Spec, Transition
+
+_KEYS_PER_STEP = 4
+
+
+class Tally(struct.PyTreeNode):
+    """Sums since metrics were last taken. They stay per env until then, so a step makes no reduction for them."""
+
+    since: Clock
+    steps_before: jax.Array  # what the running episodes had already taken by then
+    returns: jax.Array  # [envs]
+    info: Info
+
+
+class TrainState(struct.PyTreeNode):
+    """All that a run carries from step to step."""
+
+    agent: Any
+    view: View
+    elapsed: jax.Array  # [envs]: steps in the running episode
+    gained: jax.Array  # [envs]: its rewards, unclipped and unscaled
+    stream: Count  # the next random key
+    tally: Tally
+
+    def key(self, use: int) -> jax.Array:
+        """One of this step's keys. Philox is made for keys that count up, so no step spends time on splitting."""
+        count = self.stream + use
+        return jax.random.wrap_key_data(jnp.stack([count.high, count.low]), impl="philox4x32")
+
+
+def begin(agent: Agent, spec: Spec, key: jax.Array, view: View) -> TrainState:
+    """The state of a run whose envs stand at `view`."""
+    words = jax.random.bits(key, (4,), jnp.uint32)
+    state = agent.init(jax.random.wrap_key_data(words[2:], impl="philox4x32"), spec)
+    count, zeros = jnp.zeros(agent.num_envs, jnp.int32), jnp.zeros(agent.num_envs, jnp.float32)
+    info = dict.fromkeys(agent.logs, jnp.float32(0))
+    return TrainState(state, view, count, zeros, Count(*words[:2]), Tally(state.clock, jnp.float32(0), zeros, info))
+
+
+def act(agent: Agent, state: TrainState) -> jax.Array:
+    return agent.act(state.agent, state.key(0), state.view.obs, state.view.mask)
+
+
+def learn(agent: Agent, state: TrainState, action: jax.Array, outcome: Outcome, view: View) -> TrainState:
+    """Learn from the outcome of `action`, and move on to `view`."""
+    after, reward, terminated, truncated = outcome
+    step = Transition(state.view.obs, action, reward, after.obs, terminated, truncated, state.view.mask, after.mask)
+    agent_state, info = agent.update(state.agent, state.key(1), step)
+    sums = {
+        name: total + (info[name] if name == "updates" else jnp.where(info["updates"] > 0, info[name], 0) * info["updates"])
+        for name, total in state.tally.info.items()
+    }
+    gained = state.gained + reward
+    return TrainState(
+        agent=agent_state,
+        view=view,
+        elapsed=jnp.where(step.done, 0, state.elapsed + 1),
+        gained=jnp.where(step.done, 0, gained),
+        stream=state.stream + _KEYS_PER_STEP,
+        tally=state.tally.replace(returns=state.tally.returns + jnp.where(step.done, gained, 0), info=sums),
+    )
+
+
+def one_step(agent: Agent, env: Env, state: TrainState) -> TrainState:
+    action = act(agent, state)
+    outcome = env.step(state.key(2), state.view, action)
+    if env.spec.max_steps is not None:
+        outcome = outcome._replace(truncated=outcome.truncated | (state.elapsed + 1 >= env.spec.max_steps))
+    view = env.restart(state.key(3), outcome.view, outcome.terminated | outcome.truncated)
+    return learn(agent, state, action, outcome, view)
+
+
+def advance(agent: Agent, env: Env, state: TrainState, steps: jax.Array | int) -> TrainState:
+    """Take `steps` steps of every env. The result is the same however a run is cut into calls."""
+    return jax.lax.fori_loop(0, steps, lambda _, now: one_step(agent, env, now), state)
+
+
+def take_metrics(agent: Agent, state: TrainState) -> tuple[TrainState, Info]:
+    """The metrics since they were last taken, and the state with a new tally."""
+    clock, tally = state.agent.clock, state.tally
+    episodes, running = (clock.episodes - tally.since.episodes).value, state.elapsed.sum(dtype=jnp.float32)
+    finished_steps = (clock.steps - tally.since.steps).value + tally.steps_before - running
+    metrics = {
+        "steps": clock.steps.value,
+        "episodes": episodes,
+        "episode_return": jnp.where(episodes > 0, tally.returns.sum() / episodes, jnp.nan),
+        "episode_length": jnp.where(episodes > 0, finished_steps / episodes, jnp.nan),
+        **{name: total / tally.info["updates"] for name, total in tally.info.items() if name != "updates"},
+        **agent.report(state.agent),
+    }
+    returns, info = jax.tree.map(jnp.zeros_like, (tally.returns, tally.info))
+    return state.replace(tally=Tally(clock, running, returns, info)), metrics
+
+
+@jax.jit
+def start(agent: Agent, env: Env, key: jax.Array) -> TrainState:
+    words = jax.random.bits(key, (2, 2), jnp.uint32)
+    for_agent, for_env = jax.random.wrap_key_data(words, impl="philox4x32")
+    return begin(agent, env.spec, for_agent, env.reset(for_env, agent.num_envs))
+
+
+def init(agent: Agent, env: Env, key: jax.Array) -> TrainState:
+    """The state of a run before its first step."""
+    agent.check(env.spec)
+    return start(agent, env, key)
+
+
+@functools.partial(jax.jit, static_argnames="steps")
+def train_step(agent: Agent, env: Env, state: TrainState, steps: int = 1) -> tuple[TrainState, Info]:
+    """Take `steps` steps of each of the agent's envs, in one `lax.scan`, and learn from them.
+
+    Returns the new state and these metrics, as scalars:
+        steps: Environment steps so far, as a float; `int(state.agent.clock.steps)` is exact.
+        episodes: How many ended in this call.
+        episode_return, episode_length: Their means; NaN if none did.
+        epsilon: Its present value.
+        loss, updates: For a deep agent, this call's mean loss (NaN without an update), and the updates so far.
+        clipped: For DQN, the share of targets outside a `Categorical` value's range.
+    """
+    return take_metrics(agent, advance(agent, env, state, steps))

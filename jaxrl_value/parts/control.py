@@ -1,0 +1,43 @@
+"""Control flow that still skips work under `vmap`, where `lax.cond` runs both sides and copies its results."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+T = TypeVar("T")
+
+
+@jax.custom_batching.custom_vmap
+def _largest(count: jax.Array) -> jax.Array:
+    return count
+
+
+@_largest.def_vmap
+def _largest_of_all_runs(size: int, batched: list[bool], count: jax.Array) -> tuple[jax.Array, bool]:
+    return _largest(count.max(0) if batched[0] else count), False
+
+
+def select(condition: jax.Array, yes: T, no: T) -> T:
+    """`jnp.where` over two trees; `condition` spans their leading axes."""
+
+    def pick(a: Any, b: Any) -> jax.Array:
+        return jnp.where(condition.reshape(condition.shape + (1,) * (b.ndim - condition.ndim)), a, b)
+
+    return jax.tree.map(pick, yes, no)
+
+
+def repeat(count: jax.Array, body: Callable[[jax.Array, jax.Array, T], T], carry: T) -> T:
+    """Run `carry = body(i, active, carry)` for i < count.
+
+    Under `vmap` every run takes as many turns as the longest. `active` is False on a run's spare turns, and the
+    body must then change nothing. In return, a big array in `carry` is never copied.
+    """
+    count = jnp.asarray(count, jnp.int32)
+    return jax.lax.fori_loop(jnp.int32(0), _largest(count), lambda i, now: body(i, i < count, now), carry)
+
+
+def when(condition: jax.Array, change: Callable[[T], T], value: T) -> T:
+    """`change(value)` if `condition`, else `value`. Under `vmap` the work is skipped unless some run needs it."""
+    return jax.lax.cond(_largest(condition), lambda old: select(condition, change(old), old), lambda old: old, value)

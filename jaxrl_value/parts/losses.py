@@ -1,0 +1,50 @@
+"""Losses for one batch of predictions. None passes a gradient to its target."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+
+def td_loss(prediction: jax.Array, target: jax.Array, huber: jax.Array | float | None = None) -> jax.Array:
+    """The squared error, or the Huber loss with that threshold, for each element."""
+    error = jax.lax.stop_gradient(target) - prediction
+    return jnp.square(error) if huber is None else optax.huber_loss(error, delta=huber)
+
+
+def weighted_mean(loss: jax.Array, weight: jax.Array) -> jax.Array:
+    """The batch's loss under importance weights (Schaul et al. 2016)."""
+    chex.assert_equal_shape([loss, weight])
+    return jnp.mean(weight * loss)
+
+
+def project(points: jax.Array, probabilities: jax.Array, atoms: jax.Array) -> jax.Array:
+    """Share the mass at each point between the two nearest evenly spaced `atoms` (Bellemare et al. 2017, eq. 7).
+
+    `points` and `probabilities` are [..., K]. Mass outside the atoms goes to the outermost one.
+    """
+    chex.assert_equal_shape([points, probabilities])
+    count = len(atoms)
+    position = jnp.clip((points - atoms[0]) * ((count - 1) / (atoms[-1] - atoms[0])), 0, count - 1).reshape(-1)
+    lower = jnp.minimum(position.astype(jnp.int32), count - 2)
+    mass = probabilities.reshape(-1)
+    upper_share = mass * (position - lower)
+    cell = lower + jnp.arange(mass.size, dtype=jnp.int32) // points.shape[-1] * count
+    result = jnp.zeros(mass.size // points.shape[-1] * count, upper_share.dtype)
+    result = result.at[cell].add(mass - upper_share).at[cell + 1].add(upper_share)
+    return result.reshape((*points.shape[:-1], count))
+
+
+def cross_entropy(logits: jax.Array, target: jax.Array) -> jax.Array:
+    """C51's loss over the last axis, finite however far apart the logits are."""
+    return optax.softmax_cross_entropy(logits, jax.lax.stop_gradient(target))
+
+
+def quantile_loss(quantiles: jax.Array, levels: jax.Array, samples: jax.Array, huber: jax.Array | float) -> jax.Array:
+    """The quantile Huber loss (Dabney et al. 2018, eq. 10): summed over quantiles, averaged over target samples.
+
+    `quantiles` [..., K] estimate the `levels` [K] of the distribution that `samples` [..., M] come from.
+    """
+    target, estimate = samples[..., :, None], quantiles[..., None, :]
+    tilt = jnp.abs(levels - (target < estimate))
+    return (tilt * td_loss(estimate, target, huber)).mean(-2).sum(-1)

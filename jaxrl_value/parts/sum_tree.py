@@ -1,0 +1,47 @@
+"""A tree of sums, for drawing in proportion to weights in logarithmic time.
+
+A tree is a tuple of levels, leaves first. Each level is [nodes, 16]: few, wide levels suit array hardware. A parent
+is always summed afresh from its children, so rounding cannot build up and repeated indices do no harm.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_value.parts.sampling import choose, largest, thresholds
+
+Tree = tuple[jax.Array, ...]
+WIDTH = 16
+
+
+def init(size: int) -> Tree:
+    """A tree of `size` zero weights."""
+    nodes = -(-size // WIDTH)
+    return (jnp.zeros((nodes, WIDTH), jnp.float32), *(init(nodes) if nodes > 1 else ()))
+
+
+def total(tree: Tree) -> jax.Array:
+    return tree[-1].sum()
+
+
+def get(tree: Tree, index: jax.Array) -> jax.Array:
+    return tree[0][index // WIDTH, index % WIDTH]
+
+
+def put(tree: Tree, index: jax.Array, weight: jax.Array) -> Tree:
+    """Set the weights at `index`."""
+    levels = []
+    for level in tree:
+        index, child = index >> 4, index & (WIDTH - 1)
+        levels.append(level.at[index, child].set(weight, mode="promise_in_bounds"))
+        weight = levels[-1].at[index].get(mode="promise_in_bounds").sum(-1)
+    return tuple(levels)
+
+
+def find(tree: Tree, share: jax.Array) -> jax.Array:
+    """The leaf at each `share`, in [0, 1], of the total weight. Never a leaf of weight 0, unless all are."""
+    index, point = jnp.zeros(share.shape, jnp.int32), share * total(tree)
+    for level in reversed(tree):
+        limits = thresholds(level.at[index].get(mode="promise_in_bounds"))
+        index = index * WIDTH + choose(limits, point)
+        point -= largest(jnp.where(limits <= point[..., None], limits, 0))
+    return index

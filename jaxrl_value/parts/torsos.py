@@ -1,0 +1,106 @@
+"""Torsos: networks from a batch of observations to a batch of features. Any flax.linen module can be one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxrl_value.errors import InputError, check_count, check_flag
+from jaxrl_value.parts.convolution import Conv
+from jaxrl_value.parts.transition import PyTree
+
+
+def widths(sizes: Any) -> Any:
+    """Layer sizes as a tuple, which can be hashed; a lone number is one layer."""
+    return tuple(sizes) if isinstance(sizes, list | tuple) else (sizes,)
+
+
+def _as_float(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32) / 255 if x.dtype == jnp.uint8 else x.astype(jnp.float32)
+
+
+def _as_image(obs: PyTree) -> jax.Array:
+    """[batch, height, width, channels], from that, from a grey image, or from a stack of images on the first axis."""
+    if not isinstance(obs, jax.Array) or not 3 <= obs.ndim <= 5:
+        shapes = jax.tree.map(lambda x: x.shape[1:], obs)
+        raise InputError(f"A convolutional network needs an image, but observations are {shapes}. Use jv.MLP.")
+    if obs.ndim == 5 or (obs.ndim == 4 and obs.shape[1] <= 4 and obs.shape[1] < min(obs.shape[2:])):
+        obs = jnp.moveaxis(obs, 1, 3)
+    return _as_float(obs.reshape(*obs.shape[:3], -1))
+
+
+class Torso(nn.Module):
+    """What the built-in torsos share: dense layers of the `hidden` sizes, each with ReLU after optional LayerNorm."""
+
+    hidden: Sequence[int] = (128, 128)
+    layer_norm: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "hidden", widths(self.hidden))
+        super().__post_init__()
+
+    @nn.nowrap
+    def check(self) -> None:
+        for width in self.hidden:
+            check_count("network.hidden", width)
+        check_flag("network.layer_norm", self.layer_norm)
+
+    @nn.nowrap
+    def _activate(self, x: jax.Array) -> jax.Array:
+        return nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
+
+    @nn.nowrap
+    def _dense(self, x: jax.Array) -> jax.Array:
+        x = x.reshape(len(x), -1)
+        for width in self.hidden:
+            x = self._activate(nn.Dense(width)(x))
+        return x
+
+
+class MLP(Torso):
+    """Dense layers. The parts of a dict or tuple observation are flattened and joined; uint8 is scaled to [0, 1]."""
+
+    @nn.compact
+    def __call__(self, obs: PyTree) -> jax.Array:
+        return self._dense(jnp.concatenate([_as_float(x).reshape(len(x), -1) for x in jax.tree.leaves(obs)], -1))
+
+
+class ConvNet(Torso):
+    """Unpadded convolutions, then dense layers. The defaults are the usual MinAtar network.
+
+    Each of `convolutions` is (channels, kernel size, stride).
+    """
+
+    hidden: Sequence[int] = (128,)
+    layer_norm: bool = True
+    convolutions: Sequence[Sequence[int]] = ((16, 3, 1),)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "convolutions", tuple(map(widths, widths(self.convolutions))))
+        super().__post_init__()
+
+    @nn.nowrap
+    def check(self) -> None:
+        super().check()
+        for layer in self.convolutions:
+            if len(layer) != 3:
+                raise InputError(f"Each of network.convolutions is (channels, kernel size, stride), not {layer}.")
+            for size in layer:
+                check_count("network.convolutions", size)
+
+    @nn.compact
+    def __call__(self, obs: jax.Array) -> jax.Array:
+        x = _as_image(obs)
+        for channels, size, stride in self.convolutions:
+            x = self._activate(Conv(channels, size, stride)(x))
+        return self._dense(x)
+
+
+class NatureCNN(ConvNet):
+    """The Atari network of Mnih et al. (2015)."""
+
+    hidden: Sequence[int] = (512,)
+    layer_norm: bool = False
+    convolutions: Sequence[Sequence[int]] = ((32, 8, 4), (64, 4, 2), (64, 3, 1))

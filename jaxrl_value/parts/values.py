@@ -1,0 +1,166 @@
+"""The value slot: what the network says about an action's return, and the loss that trains it.
+
+A network's prediction is [batch, actions, K]. K is 1 for a plain value, or the number of atoms or quantiles.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxrl_value.errors import InputError, check_count, check_number
+from jaxrl_value.parts import losses
+from jaxrl_value.parts.returns import ReturnRange
+from jaxrl_value.parts.sampling import total, uniform
+
+
+def under(policy: jax.Array, prediction: jax.Array) -> jax.Array:
+    """Σₐ π(a) prediction(a): [batch, actions] and [batch, actions, K] give [batch, K]."""
+    return total(jnp.swapaxes(policy[..., None] * prediction, -1, -2))
+
+
+class Target(NamedTuple):
+    """The return reward + discount · Z(s′, a′), with a′ drawn from `policy` and Z as in `prediction`."""
+
+    reward: jax.Array
+    discount: jax.Array
+    policy: jax.Array
+    prediction: jax.Array
+
+    def of(self, next_returns: jax.Array) -> jax.Array:
+        return self.reward[:, None] + self.discount[:, None] * next_returns
+
+
+class Value(struct.PyTreeNode):
+    """What every member of the slot offers."""
+
+    @property
+    def outputs(self) -> int:
+        """The network's outputs for each action, and for each level if it takes levels as inputs."""
+        return 1
+
+    def levels(self, key: jax.Array | None) -> jax.Array | None:
+        """The quantile levels that the network takes as inputs, if any. Without a key they are fixed."""
+        return None
+
+    def fitted(self, seen: ReturnRange, unit: jax.Array) -> "Value":
+        """This value for a network whose outputs count in `unit`s of reward."""
+        return self
+
+    def mean(self, prediction: jax.Array) -> jax.Array:
+        """Action values."""
+        return prediction.mean(-1)
+
+    def loss(self, prediction: jax.Array, levels: jax.Array | None, target: Target) -> tuple[jax.Array, jax.Array]:
+        """Each sample's loss and replay priority, for the taken actions' predictions [batch, K]."""
+        raise NotImplementedError
+
+    def clipped(self, target: Target) -> jax.Array | float:
+        """The share of the targets that this value cannot represent."""
+        return 0.0
+
+    def check(self) -> None:
+        raise NotImplementedError
+
+
+class Scalar(Value):
+    """The expected return, trained by the Huber loss with threshold `huber`, or by the squared error if None."""
+
+    huber: float | None = 1.0
+
+    def loss(self, prediction: jax.Array, levels: jax.Array | None, target: Target) -> tuple[jax.Array, jax.Array]:
+        q, y = prediction[:, 0], target.of(under(target.policy, target.prediction))[:, 0]
+        return losses.td_loss(q, y, self.huber), jnp.abs(y - q)
+
+    def check(self) -> None:
+        if self.huber is not None:
+            check_number("value.huber", self.huber, 0, above=True)
+
+
+class Categorical(Value):
+    """C51: probabilities on `atoms` evenly spaced returns from `low` to `high` (Bellemare et al. 2017).
+
+    An end given as None follows the returns that the agent has seen, with a margin.
+    """
+
+    atoms: int = struct.field(pytree_node=False, default=51)
+    low: float | jax.Array | None = -10.0
+    high: float | jax.Array | None = 10.0
+
+    @property
+    def outputs(self) -> int:
+        return self.atoms
+
+    @property
+    def support(self) -> jax.Array:
+        assert self.low is not None and self.high is not None, "call fitted() first"
+        return self.low + (self.high - self.low) * np.linspace(0, 1, self.atoms, dtype=np.float32)
+
+    def fitted(self, seen: ReturnRange, unit: jax.Array) -> "Categorical":
+        margin = 0.15 * seen.size
+        low = -seen.bound[1] - margin if self.low is None else self.low
+        high = seen.bound[0] + margin if self.high is None else self.high
+        return self.replace(low=low / unit, high=high / unit)
+
+    def mean(self, prediction: jax.Array) -> jax.Array:
+        return (jax.nn.softmax(prediction) * self.support).sum(-1)
+
+    def loss(self, prediction: jax.Array, levels: jax.Array | None, target: Target) -> tuple[jax.Array, jax.Array]:
+        mass = under(target.policy, jax.nn.softmax(target.prediction))
+        wanted = losses.project(target.of(self.support), mass, self.support)
+        loss = losses.cross_entropy(prediction, wanted)
+        return loss, loss + (wanted * jnp.log(wanted + 1e-20)).sum(-1)  # Rainbow ranks by the KL divergence
+
+    def clipped(self, target: Target) -> jax.Array:
+        mean = target.of(total(target.policy * self.mean(target.prediction))[:, None])
+        return jnp.mean((mean < self.support[0]) | (mean > self.support[-1]), dtype=jnp.float32)
+
+    def check(self) -> None:
+        check_count("value.atoms", self.atoms, 2)
+        if (self.low is None) != (self.high is None):
+            raise InputError("Give both value.low and value.high, or leave both None to follow the returns.")
+        if self.low is not None:
+            check_number("value.low", self.low)
+            check_number("value.high", self.high)
+            check_number("value.high - value.low", self.high - self.low, 0, above=True)  # type: ignore[operator]
+
+
+class Quantile(Value):
+    """QR-DQN: the return at `quantiles` evenly spaced levels (Dabney et al. 2018)."""
+
+    quantiles: int = struct.field(pytree_node=False, default=32)
+    huber: float = 1.0
+
+    @property
+    def outputs(self) -> int:
+        return self.quantiles
+
+    def _spread(self, offset: jax.Array | float = 0.5) -> jax.Array:
+        return (jnp.arange(self.quantiles, dtype=jnp.float32) + offset) / self.quantiles
+
+    def loss(self, prediction: jax.Array, levels: jax.Array | None, target: Target) -> tuple[jax.Array, jax.Array]:
+        samples = target.of(under(target.policy, target.prediction))
+        loss = losses.quantile_loss(prediction, self._spread() if levels is None else levels, samples, self.huber)
+        return loss, loss
+
+    def check(self) -> None:
+        check_count("value.quantiles", self.quantiles)
+        check_number("value.huber", self.huber, 0, above=True)
+
+
+class Implicit(Quantile):
+    """IQN: the network takes the level as an input (Dabney et al. 2018).
+
+    Each pass draws one level from each of `quantiles` equal stretches of [0, 1], which the batch shares.
+    """
+
+    quantiles: int = struct.field(pytree_node=False, default=8)
+
+    @property
+    def outputs(self) -> int:
+        return 1
+
+    def levels(self, key: jax.Array | None) -> jax.Array:
+        return self._spread() if key is None else self._spread(uniform(key, (self.quantiles,)))
