@@ -1,7 +1,9 @@
 """`jaxrl-value solve`: the exact values and policy of a finite model."""
 
+import io
 import json
 import math
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -51,6 +53,8 @@ def solve(
     solution = models.solve(mdp, **options) if optimal else models.evaluate_policy(mdp, policy, **options)
     lines = describe.equations(mdp, gamma, None if optimal else solution.policy) if equations else []
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal's encoding has arrows
     if as_json:
         asked = {"model": mdp.name, "gamma": gamma, "horizon": horizon}
         print(json.dumps(asked | _record(mdp, solution) | ({"equations": lines} if lines else {}), allow_nan=False))

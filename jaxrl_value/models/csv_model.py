@@ -1,5 +1,6 @@
 """Reading a model from a table of transitions, as spreadsheets save it."""
 
+import collections
 import csv
 import io
 import re
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl_value.errors import InputError, unknown
-from jaxrl_value.models.checks import MAX_REWARD
+from jaxrl_value.models.checks import MAX_REWARD, SUM_TOLERANCE
 from jaxrl_value.models.convert import Outcomes, listed_pairs, pad
 from jaxrl_value.models.text_map import read_text
 
@@ -28,6 +29,7 @@ COLUMNS = {spelling: column for column, spellings in SPELLINGS.items() for spell
 FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "x"), True)
 FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0", ""), False)
 TITLE_LINES = 50  # that may stand above the header
+_PLAIN = str.maketrans("−,", "-.", "\u00a0\u202f")  # the spaces are those that group thousands
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
 
 
@@ -119,7 +121,7 @@ def _transition(line: int, row: dict[str | None, str], delimiter: str) -> Transi
 
 def _number(column: str, cell: str, low: float, high: float) -> float:
     """A number such as 0.25, 0,25, 25% or 1/4."""
-    numerator, slash, denominator = cell.replace("−", "-").replace(",", ".").removesuffix("%").partition("/")
+    numerator, slash, denominator = cell.translate(_PLAIN).removesuffix("%").partition("/")
     try:
         value = float(numerator) / (float(denominator) if slash else 1) / (100 if cell.endswith("%") else 1)
     except (ValueError, ZeroDivisionError):
@@ -137,9 +139,34 @@ def _numbering(names: list[str]) -> dict[str, int]:
     return {name: index for index, name in enumerate(distinct)}
 
 
+def _check_spelling(rows: list[Transition]) -> None:
+    """A state that nothing leads to, and that differs from another only in case, would take a row away unseen."""
+    reached = dict.fromkeys([rows[0].state, *(row.next_state for row in rows)])
+    by_case = {name.casefold(): name for name in reached}
+    for row in rows:
+        if row.state not in reached and (twin := by_case.get(row.state.casefold())):
+            raise InputError(f"Line {row.line}: the state {row.state!r} is spelled {twin!r} elsewhere.")
+
+
+def _check_sums(rows: list[Transition]) -> None:
+    groups = collections.defaultdict(list)
+    for row in rows:
+        groups[row.state, row.action].append(row)
+    for (state, action), group in groups.items():
+        total = sum(row.probability for row in group)
+        if abs(total - 1) > SUM_TOLERANCE:
+            lines = ", ".join(str(row.line) for row in group[:10]) + ", ..." * (len(group) > 10)
+            raise InputError(
+                f"Line{'s' * (len(group) > 1)} {lines}: the probabilities of state {state!r}, action {action!r} "
+                f"sum to {total:.9g}, not 1. Look for a missing or misspelled row; a third can be written 1/3."
+            )
+
+
 def _assemble(rows: list[Transition]) -> tuple[Outcomes, dict[str, Any]]:
     if not rows:
         raise InputError("There are no transitions below the header.")
+    _check_spelling(rows)
+    _check_sums(rows)
     acting = dict.fromkeys(row.state for row in rows)
     final = {}
     for row in rows:

@@ -31,7 +31,9 @@ def describe(mdp: MDP, solution: Solution) -> str:
     if not grid or grid.shape[1] > WIDEST_ARROWS or grid.shape[0] > MOST_ROWS:
         return _table(mdp, solution)
     cells = "".join(grid.rows)
-    values = [WALL if cell == WALL else _value(v) for cell, v in zip(cells, solution.v, strict=True)]
+    unreachable = grid.where(WALL) | (grid.where(grid.inert) & ~mdp.finished())
+    digits = 6 if grid.shape[1] <= 8 else 3
+    values = [cells[state] if unreachable[state] else _value(v, digits) for state, v in enumerate(solution.v)]
     parts = ["Values\n" + _on_grid(grid, values) if grid.shape[1] <= WIDEST_VALUES else _table(mdp, solution)]
     if solution.policy.ndim == 1:
         arrows = [ARROWS[grid.moves[action]] for action in solution.policy]
@@ -40,8 +42,8 @@ def describe(mdp: MDP, solution: Solution) -> str:
     return "\n\n".join(parts)
 
 
-def _value(value: float) -> str:
-    return f"{value:z.6f}" if abs(value) < 1e9 else f"{value:.6e}"
+def _value(value: float, digits: int = 6) -> str:
+    return f"{value:z.{digits}f}" if abs(value) < 1e9 else f"{value:.{digits}e}"
 
 
 def _on_grid(grid: Grid, cells: list[str]) -> str:

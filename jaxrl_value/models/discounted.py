@@ -5,14 +5,14 @@ import numpy as np
 
 from jaxrl_value.models.bellman import Estimate, Problem, backup, enclose, greedy
 from jaxrl_value.models.direct import policy_iteration
-from jaxrl_value.models.iterative import PATIENCE, sweep_to
+from jaxrl_value.models.iterative import patience, sweep_to
 
 
 def solve_discounted(problem: Problem, method: str, tol: float, max_iterations: int) -> Estimate:
     """The values by `method`. "auto" sweeps, and goes over to policy iteration if that is slow."""
     if method == "policy_iteration":
         return _by_policy_iteration(problem, np.zeros(len(problem.reward)), max_iterations)
-    budget = min(max_iterations, PATIENCE) if method == "auto" else max_iterations
+    budget = patience(problem, method, max_iterations)
     swept = jax.device_get(sweep_to(problem, method, tol, budget))
     if swept.bound <= tol or swept.iterations < budget or budget == max_iterations:
         return swept

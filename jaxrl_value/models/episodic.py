@@ -15,7 +15,7 @@ from jaxrl_value.models import graph
 from jaxrl_value.models.bellman import Estimate, Problem, backup, follow, greedy, rounding
 from jaxrl_value.models.checks import Place
 from jaxrl_value.models.direct import policy_iteration
-from jaxrl_value.models.iterative import PATIENCE, iterate
+from jaxrl_value.models.iterative import iterate, patience
 
 _ADVICE = "Use a gamma below 1, or a horizon."
 
@@ -43,7 +43,8 @@ class Episodic:
                 f"because rewards go on and no episode from it ends. {_ADVICE}"
             )
         paying = (self.problem.reward > 0) & ~ends
-        self.may_gain = paying.any() and (paying & graph.endless(self.problem, legal)[0]).any()
+        # Sweeps cannot tell a cycle that gains from slow progress.
+        self.sweeps_help = not (paying.any() and (paying & graph.endless(self.problem, legal)[0]).any())
 
     def restate(self, problem: Problem) -> Problem:
         """Replace each set of states among which one can idle for free by a binary tree over them.
@@ -76,11 +77,12 @@ class Episodic:
 
     def _settle(self, problem: Problem, v: np.ndarray, method: str, max_iterations: int) -> tuple[np.ndarray, int]:
         sweeps = 0
-        if method != "policy_iteration" and not self.may_gain:  # sweeps cannot tell a cycle that gains from slowness
-            budget = min(max_iterations, PATIENCE) if method == "auto" else max_iterations
+        if method != "policy_iteration" and self.sweeps_help:
+            budget = patience(problem, method, max_iterations)
             v, _, sweeps = jax.device_get(iterate(problem, v, 0.0, budget))
             if sweeps < budget or budget == max_iterations:
                 return v, sweeps
+            self.sweeps_help = False
         policy = greedy(problem, v)
         policy = np.where(self._ends_under(follow(problem, policy)), policy, self.safe)
         v, evaluations = policy_iteration(problem, v, policy, max_iterations - sweeps, self._refuse_endless)

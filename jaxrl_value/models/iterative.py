@@ -22,13 +22,19 @@ from jaxrl_value.models.bellman import (
 
 MOST_PAIRS = 16  # of sweeps between two looks at the error
 MOST_MISSES = 8  # rounds in which policy sweeps gain less than full sweeps would
-PATIENCE = 10_000  # sweeps after which the method "auto" goes over to policy iteration
 
 
 class Progress(NamedTuple):
     v: Array
     error: Enclosure
     iterations: Array  # sweeps over every action
+
+
+def patience(problem: Problem, method: str, max_iterations: int) -> int:
+    """The sweeps allowed before "auto" goes over to linear equations. With one action, it must solve them only once."""
+    if method != "auto":
+        return max_iterations
+    return min(max_iterations, 10_000 if problem.reward.shape[1] > 1 else 2_000)
 
 
 def sweep_to(problem: Problem, method: str, tol: Array, max_iterations: int) -> Estimate:

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 from jaxrl_value.errors import InputError
 from jaxrl_value.models import MDP, evaluate_policy, make_model, solve
-from jaxrl_value.models.iterative import PATIENCE, induct
+from jaxrl_value.models.iterative import induct
 from tests.models import exact
 
 each_method = pytest.mark.parametrize("method", ["value_iteration", "policy_iteration", "modified_policy_iteration"])
@@ -130,7 +130,7 @@ def test_sweeps_and_equations_agree_on_larger_models(name, options, gamma):
 def test_the_default_gives_up_sweeping_round_a_long_cycle():
     size, gamma = 1001, 0.99999
     result = solve(certain(np.roll(np.arange(size), -1)[:, None], np.arange(size) == 0), gamma)
-    assert result.converged and result.iterations < PATIENCE + 10
+    assert result.converged and result.iterations < 20_000
     assert result.v[0] == pytest.approx(1 / (1 - gamma**size), abs=1e-6)
 
 
