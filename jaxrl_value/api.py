@@ -20,3 +20,5 @@ from jaxrl_value.parts.schedules import Linear, PerEpisode, PerVisit, Progress
 from jaxrl_value.parts.torsos import MLP, ConvNet, NatureCNN
 from jaxrl_value.parts.transition import Spec, Transition
 from jaxrl_value.parts.values import Categorical, Implicit, Quantile, Scalar
+from jaxrl_value.sweeps.runs import Run, Runs, load, load_policy
+from jaxrl_value.sweeps.training import train

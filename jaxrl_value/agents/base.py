@@ -9,7 +9,7 @@ from jaxrl_value.errors import InputError, check_count, check_number
 from jaxrl_value.parts.counters import Clock
 from jaxrl_value.parts.policies import Policy
 from jaxrl_value.parts.schedules import Progress, Schedule, check_schedule, value_at
-from jaxrl_value.parts.transition import PyTree, Spec, Transition
+from jaxrl_value.parts.transition import PyTree, Spec, Transition, size_in_bytes
 
 Info = dict[str, jax.Array]
 
@@ -76,7 +76,11 @@ class Agent(struct.PyTreeNode, kw_only=True):
 
     def work(self, state: Any) -> int:
         """Roughly how many numbers one step touches, from the state's shapes. It decides how runs are grouped."""
-        return self.num_envs
+        return 64 * self.num_envs
+
+    def memory(self, state: Any) -> dict[str, int]:
+        """Roughly the bytes that training takes, from the state's shapes, by the setting that would lower them."""
+        return {"the number of states": 2 * size_in_bytes(state)}
 
     @property
     def cycle(self) -> int:

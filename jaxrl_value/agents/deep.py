@@ -19,7 +19,7 @@ from jaxrl_value.parts.policies import NetworkPolicy
 from jaxrl_value.parts.returns import ReturnRange, horizon
 from jaxrl_value.parts.schedules import Linear, Schedule, check_schedule, value_at
 from jaxrl_value.parts.torsos import MLP, Torso
-from jaxrl_value.parts.transition import PyTree, Spec, Transition
+from jaxrl_value.parts.transition import PyTree, Spec, Transition, size_in_bytes
 from jaxrl_value.parts.values import Value
 
 
@@ -107,6 +107,9 @@ class DeepAgent(Agent, kw_only=True):
 
     def work(self, state: DeepState) -> int:
         return self.num_envs * sum(x.size for x in jax.tree.leaves(state.learner.params))
+
+    def memory(self, state: DeepState) -> dict[str, int]:
+        return {"the network's size": 2 * size_in_bytes(state.learner)}
 
     def _epsilon(self, state: DeepState) -> jax.Array:
         return value_at(self.epsilon, self.progress(state))

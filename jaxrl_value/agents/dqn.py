@@ -14,7 +14,7 @@ from jaxrl_value.parts.control import repeat, select, when
 from jaxrl_value.parts.exploration import one_hot
 from jaxrl_value.parts.losses import weighted_mean
 from jaxrl_value.parts.replay import Batch, Ring, UniformReplay
-from jaxrl_value.parts.transition import PyTree, Spec, Transition
+from jaxrl_value.parts.transition import PyTree, Spec, Transition, size_in_bytes
 from jaxrl_value.parts.values import Scalar, Target, Value, under
 
 
@@ -127,6 +127,10 @@ class DQN(DeepAgent, kw_only=True):
 
     def work(self, state: DeepState) -> int:
         return super().work(state) // self.num_envs * max(self.batch_size, self.num_envs)
+
+    def memory(self, state: Any) -> dict[str, int]:
+        batch = 8 * self.batch_size * size_in_bytes(state.spec.leaves)
+        return super().memory(state) | {"replay.capacity": size_in_bytes(state.ring), "batch_size": batch}
 
     @property
     def _value(self) -> Value:

@@ -14,10 +14,10 @@ from jaxrl_value.parts.control import repeat, select, when
 from jaxrl_value.parts.exploration import best_value, one_hot
 from jaxrl_value.parts.losses import td_loss
 from jaxrl_value.parts.returns import q_lambda
-from jaxrl_value.parts.sampling import words
+from jaxrl_value.parts.sampling import shuffled
 from jaxrl_value.parts.schedules import Schedule
 from jaxrl_value.parts.torsos import MLP
-from jaxrl_value.parts.transition import PyTree, Spec, Transition
+from jaxrl_value.parts.transition import PyTree, Spec, Transition, size_in_bytes
 from jaxrl_value.parts.values import Scalar, Value, under
 
 
@@ -93,6 +93,7 @@ class PQN(DeepAgent, kw_only=True):
         return q_lambda(steps.reward / self._unit(state), next_value, steps.terminated, cut, self.gamma, self.trace_decay)
 
     def _fit(self, state: PQNState, learner: Learner, key: jax.Array) -> tuple[Learner, jax.Array]:
+        shuffle, key = jax.random.split(key)
         samples = state.rollout.obs, state.rollout.action, self.targets(state)
         samples = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), samples)
 
@@ -106,7 +107,7 @@ class PQN(DeepAgent, kw_only=True):
             (error, q), gradient = jax.value_and_grad(loss, has_aux=True)(learner.params, noise, *batch)
             return self._descend(state, learner, gradient, q), error
 
-        order = jnp.argsort(words(key, (self.epochs, self.rollout_steps * self.num_envs)), stable=False)
+        order = jax.vmap(lambda k: shuffled(k, len(samples[1])))(jax.random.split(shuffle, self.epochs))
         learner, errors = jax.lax.scan(descend, learner, order.reshape(self.epochs * self.minibatches, -1))
         return learner, errors.mean()
 
@@ -120,6 +121,9 @@ class PQN(DeepAgent, kw_only=True):
                 f"minibatches ({self.minibatches}) must divide num_envs × rollout_steps "
                 f"({self.num_envs} × {self.rollout_steps})."
             )
+
+    def memory(self, state: Any) -> dict[str, int]:
+        return super().memory(state) | {"num_envs or rollout_steps": 2 * size_in_bytes(state.rollout)}
 
     @property
     def cycle(self) -> int:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxrl_value.agents.base import Agent, AgentState, Info
 from jaxrl_value.errors import InputError, check_number
 from jaxrl_value.parts import sampling
+from jaxrl_value.parts.control import stored
 from jaxrl_value.parts.counters import Clock
 from jaxrl_value.parts.exploration import best_value, epsilon_greedy, sample_action
 from jaxrl_value.parts.policies import TablePolicy
@@ -16,9 +17,11 @@ from jaxrl_value.parts.returns import discount
 from jaxrl_value.parts.schedules import PerVisit, Schedule, check_schedule, value_at
 from jaxrl_value.parts.transition import Spec, Transition
 
+_VALID: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
 
 class TableState(AgentState):
-    q: jax.Array  # [states, tables, actions]
+    q: jax.Array  # [states, tables × actions]
     visits: jax.Array | None  # per cell, if the learning rate counts them
     scratch: jax.Array | None  # zeros in which the envs that meet in a cell of a large table are counted
     plan: Any  # SARSA's next states and the actions that it has chosen there
@@ -27,8 +30,8 @@ class TableState(AgentState):
 def _at(rule: Callable[..., jax.Array], q: jax.Array, states: jax.Array, mask: jax.Array | None) -> jax.Array:
     """`rule(q[states], mask)`, worked out once for each state where the envs outnumber the states."""
     if mask is None and len(q) < len(states):
-        return jax.lax.optimization_barrier(rule(q, None)).at[states].get(mode="promise_in_bounds")
-    return rule(q.at[states].get(mode="promise_in_bounds"), mask)
+        return stored(rule(q, None)).at[states].get(**_VALID)
+    return rule(q.at[states].get(**_VALID), mask)
 
 
 class Tabular(Agent, kw_only=True):
@@ -56,31 +59,33 @@ class Tabular(Agent, kw_only=True):
 
     def init(self, key: jax.Array, spec: Spec) -> TableState:
         self.check(spec)
-        q = jnp.full((spec.num_states, self.tables, spec.num_actions), self.initial_value, jnp.float32)
-        visits = jnp.zeros(q.size, jnp.float32) if isinstance(self.learning_rate, PerVisit) else None
-        scratch = jnp.zeros(q.size, jnp.float32) if 1 < self.num_envs < q.size else None
+        q = jnp.full((spec.num_states, self.tables * spec.num_actions), self.initial_value, jnp.float32)
+        visits = jnp.zeros_like(q) if isinstance(self.learning_rate, PerVisit) else None
+        scratch = jnp.zeros_like(q) if 1 < self.num_envs < q.size else None
         return TableState(Clock.start(), q, visits, scratch, None)
 
     def act(self, state: TableState, key: jax.Array, obs: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         limits = _at(lambda q, legal: sampling.thresholds(self._behaviour(state, q, legal)), state.q, obs, mask)
-        return sampling.choose(limits, sampling.uniform(key, obs.shape))
+        return stored(sampling.choose(limits, sampling.uniform(key, obs.shape)))
 
     def update(self, state: TableState, key: jax.Array, transition: Transition) -> tuple[TableState, Info]:
         t = jax.tree.map(jnp.asarray, transition)
         state = state.replace(clock=state.clock.tick(t.done))
         state, table, next_value = self._look_ahead(state, key, t)
         target = t.reward.astype(jnp.float32) + discount(t.terminated, self.gamma) * next_value
-        cell = (t.obs * self.tables + table) * state.q.shape[-1] + t.action
-        return self._move(state, cell, target), {}
+        return self._move(state, (t.obs, table * (state.q.shape[1] // self.tables) + t.action), target), {}
 
     def policy(self, state: TableState) -> TablePolicy:
-        return TablePolicy(state.q.mean(-2))
+        return TablePolicy(self._apart(state.q).mean(-2))
 
     def diverged(self, state: TableState) -> jax.Array:
         return ~jnp.isfinite(state.q).all()
 
+    def _apart(self, q: jax.Array) -> jax.Array:
+        return q.reshape(len(q), self.tables, -1)
+
     def _behaviour(self, state: TableState, q: jax.Array, mask: jax.Array | None) -> jax.Array:
-        return epsilon_greedy(q.mean(-2), value_at(self.epsilon, self.progress(state)), mask)
+        return epsilon_greedy(self._apart(q).mean(-2), value_at(self.epsilon, self.progress(state)), mask)
 
     def _look_ahead(self, state: TableState, key: jax.Array, t: Transition) -> tuple[TableState, Any, jax.Array]:
         """For each env, the table to update and v(s′)."""
@@ -90,15 +95,16 @@ class Tabular(Agent, kw_only=True):
         rate = value_at(self.learning_rate, self.progress(state)._replace(visits=visits))
         return rate if self.num_envs == 1 else jnp.where(count > 1, -jnp.expm1(count * jnp.log1p(-rate)), rate)
 
-    def _move(self, state: TableState, cell: jax.Array, target: jax.Array) -> TableState:
+    def _move(self, state: TableState, cell: tuple[jax.Array, jax.Array], target: jax.Array) -> TableState:
         """Move each visited cell toward its targets' mean, at a cost that is flat in the table's size."""
-        q, visits, scratch = state.q.reshape(-1), state.visits, state.scratch
+        q, visits, scratch = state.q, state.visits, state.scratch
 
         def add(table: jax.Array, values: Any) -> jax.Array:
-            return table.at[cell].add(values, mode="promise_in_bounds")
+            return table.at[cell].add(values, **_VALID)
 
         if q.size <= self.num_envs:  # a small table: sum the targets and their count in one pass, then move it all
-            sums = add(jnp.zeros(q.size, jnp.complex64), jax.lax.complex(target, jnp.ones_like(target)))
+            slots = jnp.zeros(q.size, jnp.complex64).at[cell[0] * q.shape[1] + cell[1]]
+            sums = slots.add(jax.lax.complex(stored(target), jnp.ones_like(target)), **_VALID).reshape(q.shape)
             count = sums.imag
             visits = None if visits is None else visits + count
             q += jnp.where(count > 0, self._share(state, count, visits) * (sums.real / count - q), 0)
@@ -106,19 +112,19 @@ class Tabular(Agent, kw_only=True):
             count = jnp.ones_like(target)
             if scratch is not None:
                 scratch = add(scratch, count)
-                count = scratch[cell]
+                count = stored(scratch[cell])
                 scratch = add(scratch, -jnp.sign(count))
             visits = None if visits is None else add(visits, 1.0)
             share = self._share(state, count, None if visits is None else visits[cell])
-            q = add(q, share / count * (target - q[cell]))
-        return state.replace(q=q.reshape(state.q.shape), visits=visits, scratch=scratch)
+            q = add(q, stored(share / count * (target - q[cell])))
+        return state.replace(q=q, visits=visits, scratch=scratch)
 
 
 class QLearning(Tabular):
     """v(s′) = maxₐ Q(s′,a) (Watkins 1989)."""
 
     def _look_ahead(self, state: TableState, key: jax.Array, t: Transition) -> tuple[TableState, int, jax.Array]:
-        return state, 0, _at(lambda q, legal: best_value(q[:, 0], legal), state.q, t.next_obs, t.next_mask)
+        return state, 0, _at(best_value, state.q, t.next_obs, t.next_mask)
 
 
 class ExpectedSarsa(Tabular):
@@ -126,7 +132,7 @@ class ExpectedSarsa(Tabular):
 
     def _look_ahead(self, state: TableState, key: jax.Array, t: Transition) -> tuple[TableState, int, jax.Array]:
         def expected(q: jax.Array, legal: jax.Array | None) -> jax.Array:
-            return sampling.total(self._behaviour(state, q, legal) * q[:, 0])
+            return sampling.total(self._behaviour(state, q, legal) * q)
 
         return state, 0, _at(expected, state.q, t.next_obs, t.next_mask)
 
@@ -145,7 +151,7 @@ class Sarsa(Tabular):
     def _look_ahead(self, state: TableState, key: jax.Array, t: Transition) -> tuple[TableState, int, jax.Array]:
         action = super().act(state, key, t.next_obs, t.next_mask)
         plan = jnp.where(t.done, -1, t.next_obs.astype(jnp.int32)), action
-        return state.replace(plan=plan), 0, state.q[t.next_obs, 0, action]
+        return state.replace(plan=plan), 0, state.q[t.next_obs, action]
 
 
 class DoubleQLearning(Tabular):
@@ -156,5 +162,6 @@ class DoubleQLearning(Tabular):
     def _look_ahead(self, state: TableState, key: jax.Array, t: Transition) -> tuple[TableState, jax.Array, jax.Array]:
         coin, tie = jax.random.split(key)
         table = sampling.below(coin, t.action.shape, 2)
-        action = sample_action(tie, epsilon_greedy(state.q[t.next_obs, table], 0.0, t.next_mask))
-        return state, table, state.q[t.next_obs, 1 - table, action]
+        rows, envs = self._apart(state.q[t.next_obs]), jnp.arange(len(table))
+        action = sample_action(tie, epsilon_greedy(rows[envs, table], 0.0, t.next_mask))
+        return state, table, rows[envs, 1 - table, action]

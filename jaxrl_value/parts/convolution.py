@@ -1,6 +1,11 @@
-"""An unpadded convolution in the form that is fast on each platform, with the same parameters on all."""
+"""A stack of unpadded convolutions, in the form that is fast on each platform, with the same parameters on all.
 
-import functools
+Inside a loop, XLA's CPU convolution has a very slow gradient. There we take shifted slices and one matrix product,
+with the batch as the last axis, so that the slices and LayerNorm both run over long contiguous rows.
+"""
+
+import math
+from collections.abc import Callable, Sequence
 
 import flax.linen as nn
 import jax
@@ -8,32 +13,66 @@ import jax.numpy as jnp
 
 from jaxrl_value.errors import InputError
 
+Layer = dict[str, jax.Array]
+
 
 def native(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    return jax.lax.conv_general_dilated(x, kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    """XLA's own convolution of [batch, height, width, channels]."""
+    return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
 def by_slices(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """Shifted slices and one matrix product. Inside a loop, XLA's own CPU convolution has a very slow gradient."""
+    """The convolution of [channels, height, width, batch]."""
+    if (block := math.gcd(len(kernel), stride)) > 1:  # fold blocks of pixels into the channels: far fewer slices
+        height, width, size = x.shape[1] // block, x.shape[2] // block, len(kernel) // block
+        x = x[:, : height * block, : width * block].reshape(len(x), height, block, width, block, -1)
+        x = x.transpose(2, 4, 0, 1, 3, 5).reshape(-1, height, width, x.shape[-1])
+        kernel = kernel.reshape(size, block, size, block, -1).swapaxes(1, 2).reshape(size, size, len(x), -1)
+        stride //= block
     size = len(kernel)
     height, width = x.shape[1] - size + 1, x.shape[2] - size + 1
     shifted = [x[:, i : i + height : stride, j : j + width : stride] for i in range(size) for j in range(size)]
-    patches = jnp.concatenate(shifted, -1)
-    product = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
-    return product.reshape(*patches.shape[:3], -1)
+    patches = jnp.concatenate(shifted)
+    product = kernel.reshape(len(patches), -1).T @ patches.reshape(len(patches), -1)
+    return product.reshape(-1, *patches.shape[1:])
 
 
-class Conv(nn.Module):
-    channels: int
-    size: int
-    stride: int = 1
+class Convolutions(nn.Module):
+    """Images [batch, height, width, channels] to flat features. Each of `layers` is (channels, size, stride)."""
+
+    layers: Sequence[Sequence[int]]
+    layer_norm: bool
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        if min(x.shape[1:3]) < self.size:
-            raise InputError(f"A {self.size}×{self.size} kernel does not fit a {x.shape[1]}×{x.shape[2]} image.")
-        shape = self.size, self.size, x.shape[-1], self.channels
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), shape, jnp.float32)
-        bias = self.param("bias", nn.initializers.zeros, (self.channels,), jnp.float32)
-        cpu, other = (functools.partial(form, stride=self.stride) for form in (by_slices, native))
-        return jax.lax.platform_dependent(x, kernel, cpu=cpu, default=other) + bias
+        weights, side, inputs = [], min(x.shape[1:3]), x.shape[3]
+        for i, (channels, size, stride) in enumerate(self.layers):
+            if side < size:
+                raise InputError(f"The image is too small for convolution {i + 1}, of size {size}: {side} pixels.")
+            layer = {"kernel": (nn.initializers.lecun_normal(), (size, size, inputs, channels))}
+            layer["bias"] = nn.initializers.zeros, (channels,)
+            if self.layer_norm:
+                layer |= {"scale": (nn.initializers.ones, (channels,)), "shift": layer["bias"]}
+            weights.append({name: self.param(f"{name}_{i}", *how, jnp.float32) for name, how in layer.items()})
+            side, inputs = (side - size) // stride + 1, channels
+        return jax.lax.platform_dependent(x, weights, cpu=self.on_cpu, default=self.elsewhere)
+
+    @nn.nowrap
+    def on_cpu(self, x: jax.Array, weights: list[Layer]) -> jax.Array:
+        return self._apply(x.swapaxes(0, 3), weights, by_slices, 0).reshape(-1, len(x)).T
+
+    @nn.nowrap
+    def elsewhere(self, x: jax.Array, weights: list[Layer]) -> jax.Array:
+        return jnp.moveaxis(self._apply(x, weights, native, 3), 3, 1).reshape(len(x), -1)
+
+    @nn.nowrap
+    def _apply(self, x: jax.Array, weights: list[Layer], convolve: Callable[..., jax.Array], axis: int) -> jax.Array:
+        """`axis` holds the channels."""
+        for layer, (channels, _, stride) in zip(weights, self.layers, strict=True):
+            along = [channels if i == axis else 1 for i in range(4)]
+            x = convolve(x, layer["kernel"], stride) + layer["bias"].reshape(along)
+            if self.layer_norm:
+                x = jax.nn.standardize(x, axis, epsilon=1e-6) * layer["scale"].reshape(along)
+                x += layer["shift"].reshape(along)
+            x = nn.relu(x)
+        return x

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_value.parts.control import stored
+
 # Up to this many options, a reduction is written out option by option. XLA then fuses it with its neighbours and
 # vectorizes it across the batch, which it does not do for a reduction over a short last axis.
 _WRITTEN_OUT = 8
@@ -67,4 +69,19 @@ def thresholds(weights: jax.Array) -> jax.Array:
 
 def choose(limits: jax.Array, point: jax.Array) -> jax.Array:
     """The option whose stretch holds `point`, given their `thresholds`. Rounding never picks one of no weight."""
-    return largest(jnp.where(limits <= point[..., None], np.arange(limits.shape[-1], dtype=np.int32), 0))
+    return largest(jnp.where(stored(limits) <= point[..., None], np.arange(limits.shape[-1], dtype=np.int32), 0))
+
+
+def shuffled(key: jax.Array, size: int) -> jax.Array:
+    """The numbers below `size` in a random order, without a sort, which is slow on the CPU.
+
+    They are laid out in a rectangle whose rows and columns are rotated in turn, each by its own random amount.
+    """
+    width = max(d for d in range(1, math.isqrt(size) + 1) if size % d == 0)
+    height = size // width
+    row, column = np.divmod(np.arange(size, dtype=np.int32), np.int32(width))
+    down, across = jax.random.split(key)
+    for by_column, by_row in zip(below(down, (3, width), height), below(across, (3, height), width), strict=True):
+        row = stored((row + stored(by_column)[column]) % height)
+        column = stored((column + stored(by_row)[row]) % width)
+    return row * width + column

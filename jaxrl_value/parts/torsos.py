@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_value.errors import InputError, check_count, check_flag
-from jaxrl_value.parts.convolution import Conv
+from jaxrl_value.parts.convolution import Convolutions
 from jaxrl_value.parts.transition import PyTree
 
 
@@ -48,14 +48,10 @@ class Torso(nn.Module):
         check_flag("network.layer_norm", self.layer_norm)
 
     @nn.nowrap
-    def _activate(self, x: jax.Array) -> jax.Array:
-        return nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
-
-    @nn.nowrap
     def _dense(self, x: jax.Array) -> jax.Array:
-        x = x.reshape(len(x), -1)
         for width in self.hidden:
-            x = self._activate(nn.Dense(width)(x))
+            x = nn.Dense(width)(x)
+            x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
         return x
 
 
@@ -92,10 +88,7 @@ class ConvNet(Torso):
 
     @nn.compact
     def __call__(self, obs: jax.Array) -> jax.Array:
-        x = _as_image(obs)
-        for channels, size, stride in self.convolutions:
-            x = self._activate(Conv(channels, size, stride)(x))
-        return self._dense(x)
+        return self._dense(Convolutions(self.convolutions, self.layer_norm)(_as_image(obs)))
 
 
 class NatureCNN(ConvNet):

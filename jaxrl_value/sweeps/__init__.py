@@ -1,0 +1,1 @@
+"""Many runs at once: planning, running, storing and reporting them."""

@@ -1,0 +1,73 @@
+"""What fits: how many runs go in a group, and how many groups run at once."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+from jaxrl_value.agents.base import Agent
+from jaxrl_value.errors import InputError
+from jaxrl_value.loop.core import TrainState
+from jaxrl_value.parts.transition import size_in_bytes
+
+# On a CPU, `vmap` pays only while a step is too small to cover the cost of its calls. In `Agent.work`'s units:
+_GROUP_WORK = 2**18
+_LARGEST_CPU_GROUP = 512
+_GROUP_BYTES = 2**26
+SHARED_WORK = 2**24  # from here on, a lone run gains from splitting each operation across the cores
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def host_memory() -> int:
+    """The bytes that this process can still take, within any container's limit and `ulimit -v`."""
+    process = psutil.Process()
+    room = [psutil.virtual_memory().available]
+    if hasattr(process, "rlimit") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        room.append(cap - process.memory_info().vms)
+    for file in _cgroup_limits():
+        if file.exists() and (text := file.read_text().strip()).isdigit():
+            room.append(int(text) - process.memory_info().rss)
+    return max(min(room), 0)
+
+
+def _cgroup_limits() -> list[Path]:
+    membership = Path("/proc/self/cgroup")
+    group = Path(membership.read_text().split(":")[-1].strip()) if membership.exists() else Path("/")
+    folders = [Path(f"/sys/fs/cgroup{folder}") for folder in (group, *group.parents)]
+    return [*(folder / "memory.max" for folder in folders), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
+
+
+def device_memory(devices: list[Any]) -> int:
+    """The bytes that training may take on each of the devices."""
+    if devices[0].platform != "cpu" and (stats := devices[0].memory_stats()):
+        return int(0.9 * (stats["bytes_limit"] - stats["bytes_in_use"]))
+    return int(0.9 * host_memory()) // len(devices)
+
+
+def run_bytes(agent: Agent, state: TrainState, room: int) -> int:
+    """One run's memory, estimated from its state's shapes. Raises InputError if it exceeds `room`."""
+    parts = {"num_envs": 3 * size_in_bytes(state.replace(agent=None)), **agent.memory(state.agent)}
+    if sum(parts.values()) > room:
+        raise too_large("One run", sum(parts.values()), room, max(parts, key=lambda name: parts[name]))
+    return sum(parts.values())
+
+
+def too_large(what: str, need: int, room: int, field: str) -> InputError:
+    return InputError(f"{what} needs about {need / 1e9:,.1f} GB, and {room / 1e9:,.1f} GB are free. Lower {field}.")
+
+
+def group_size(agent: Agent, state: TrainState, runs: int, devices: list[Any], room: int) -> int:
+    """How many of `runs` to train in one program. The groups come out even, and there is one for each core."""
+    each = run_bytes(agent, state, room)
+    lanes, most = jax.process_count(), room // each
+    if devices[0].platform == "cpu":
+        lanes *= cores() if len(devices) == 1 else 1
+        most = min(most // cores(), _GROUP_WORK // agent.work(state.agent), _GROUP_BYTES // each, _LARGEST_CPU_GROUP)
+    waves = math.ceil(runs / (lanes * max(most, 1) * len(devices)))
+    return math.ceil(runs / (lanes * waves))

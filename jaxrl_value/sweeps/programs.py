@@ -1,0 +1,133 @@
+"""Compiling a function of one run for a group of runs: by `vmap` within a device, and by `shard_map` across them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxrl_value.agents.base import Agent
+from jaxrl_value.envs.base import Env
+from jaxrl_value.parts.transition import PyTree
+
+# Splitting a small loop across cores costs more than it gains, and the other cores have runs of their own.
+ONE_CORE = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"), ("xla_cpu_prefer_vector_width", 512))
+
+
+def flatten(agent: Agent, env: Env) -> tuple[list[Any], Any]:
+    """The numbers of a setting, and its structure without the labels, which must not cause a new compilation."""
+    numbers = jax.tree.map(np.float32, agent.replace(name=""))
+    leaves, structure = jax.tree.flatten((numbers, env.replace(origin=None)))
+    return [x if isinstance(x, jax.Array) else _narrow(np.asarray(x)) for x in leaves], structure
+
+
+def _narrow(x: np.ndarray) -> np.ndarray:
+    return x.astype(jax.dtypes.canonicalize_dtype(x.dtype))
+
+
+def signature(agent: Agent, env: Env) -> Any:
+    """Settings with equal signatures run the same program."""
+    leaves, structure = flatten(agent, env)
+    return structure, tuple((x.shape, x.dtype) for x in leaves)
+
+
+def shapes(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a group of `size` runs lies on `devices`. Numbers that no run varies are passed once."""
+
+    structure: Any
+    varies: tuple[bool, ...]
+    size: int
+    devices: tuple[Any, ...]
+    options: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(
+        cls, settings: Sequence[tuple[Agent, Env]], size: int, devices: Sequence[Any], one_core: bool = True
+    ) -> "Layout":
+        """A layout that serves any `size` runs of these settings, which share a signature."""
+        (first, structure), *rest = (flatten(*setting) for setting in settings)
+        devices = tuple(devices[:size])
+        size += -size % len(devices)
+        varies = tuple(
+            size > 1 and any(x is not other[i] and not np.array_equal(x, other[i]) for other, _ in rest)
+            for i, x in enumerate(first)
+        )
+        return cls(structure, varies, size, devices, ONE_CORE if one_core and devices[0].platform == "cpu" else ())
+
+    def sharding(self, by_run: bool) -> jax.sharding.Sharding:
+        if len(self.devices) == 1:
+            return jax.sharding.SingleDeviceSharding(self.devices[0])
+        return NamedSharding(self.mesh, P("runs") if by_run else P())
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh(np.array(self.devices), ("runs",), axis_types=(AxisType.Auto,))
+
+    def place(self, rows: PyTree) -> PyTree:
+        """Put arrays with a row for each run on the devices. A short group is filled up with its last run."""
+
+        def fill(x: Any) -> Any:
+            return x if len(x) == self.size else np.asarray(x)[np.minimum(np.arange(self.size), len(x) - 1)]
+
+        return jax.device_put(jax.tree.map(fill, rows), self.sharding(True), may_alias=False)
+
+    def numbers(self, settings: Sequence[tuple[Agent, Env]]) -> tuple[list[Any], list[Any]]:
+        """The shared and the varying numbers of a group, given each run's setting."""
+        known: dict[tuple[int, int], list[Any]] = {}
+        for agent, env in settings:
+            if (id(agent), id(env)) not in known:
+                known[id(agent), id(env)] = flatten(agent, env)[0]
+        rows = [known[id(agent), id(env)] for agent, env in settings]
+        shared = [x for x, varies in zip(rows[0], self.varies, strict=True) if not varies]
+        varying = [np.stack([row[i] for row in rows]) for i, varies in enumerate(self.varies) if varies]
+        return jax.device_put(shared, self.sharding(False)), self.place(varying)
+
+    def setting(self, shared: list[Any], varying: list[Any]) -> tuple[Agent, Env]:
+        sources = iter(shared), iter(varying)
+        return self.structure.unflatten([next(sources[varies]) for varies in self.varies])
+
+
+@functools.lru_cache(maxsize=256)
+def grouped(function: Callable[..., Any], layout: Layout, donate: bool = False) -> Any:
+    """`function(agent, env, own, *common)` as a jitted function of `(shared, varying, own, *common)`.
+
+    `own` and the results have a row for each run. A device with one run gets a program without `vmap`.
+    """
+
+    def on_device(shared: list[Any], varying: list[Any], own: PyTree, common: tuple[Any, ...]) -> PyTree:
+        def one(varying: list[Any], own: PyTree) -> PyTree:
+            return function(*layout.setting(shared, varying), own, *common)
+
+        if layout.size > len(layout.devices):
+            return jax.vmap(one)(varying, own)
+        return jax.tree.map(lambda x: x[None], one(*jax.tree.map(lambda x: x[0], (varying, own))))
+
+    def whole(shared: list[Any], varying: list[Any], own: PyTree, *common: Any) -> PyTree:
+        spread: Any = on_device
+        if len(layout.devices) > 1:
+            specs = P(), P("runs"), P("runs"), P()
+            spread = jax.shard_map(on_device, mesh=layout.mesh, in_specs=specs, out_specs=P("runs"), check_vma=False)
+        return spread(shared, varying, own, common)
+
+    whole.__name__ = function.__name__.strip("_")
+    return jax.jit(
+        whole,
+        donate_argnums=(2,) if donate else (),
+        out_shardings=layout.sharding(True),
+        compiler_options=dict(layout.options),
+    )
+
+
+def local_devices() -> list[Any]:
+    """This process's devices, or the one that `jax.default_device` has chosen."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
