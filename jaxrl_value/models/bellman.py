@@ -19,7 +19,7 @@ class Problem(NamedTuple):
 
     next_state: Array  # [S, A, K]
     probability: Array  # [S, A, K]
-    terminal: Array  # [S, A, K]
+    terminal: Array  # [S, A, K]; sweeps also take None, and run faster, if nothing ends
     gamma: Array
     reward: Array  # [S, A] expected reward; -inf where illegal
     noise: Array  # the most that any reward is off by, beyond its relative rounding; inf if one is not finite
@@ -89,10 +89,11 @@ def action_values(problem: Problem, v: Array) -> Array:
     """q(s, a) = r(s, a) + γ Σ p(s' | s, a) v(s')."""
     xp = v.__array_namespace__()
 
-    def ahead(next_state: Array, terminal: Array) -> Array:
+    def ahead(next_state: Array, terminal: Array = False) -> Array:
         return xp.where(terminal, 0, xp.take(v, next_state, mode="clip"))
 
-    return problem.reward + problem.gamma * _expect(problem.probability, ahead, problem.next_state, problem.terminal)
+    endings = () if problem.terminal is None else (problem.terminal,)
+    return problem.reward + problem.gamma * _expect(problem.probability, ahead, problem.next_state, *endings)
 
 
 def backup(problem: Problem, v: Array) -> Array:
@@ -125,7 +126,7 @@ def follow(problem: Problem, policy: Array) -> Problem:
         return xp.take(table.reshape(-1, *table.shape[2:]), pair, axis=0, mode="clip")[:, None]
 
     tables = ("next_state", "probability", "terminal", "reward")
-    return problem._replace(**{name: pick(getattr(problem, name)) for name in tables})
+    return problem._replace(**{name: jax.tree.map(pick, getattr(problem, name)) for name in tables})
 
 
 def _unit(probability: Array) -> Array:

@@ -13,7 +13,8 @@ def solve_discounted(problem: Problem, method: str, tol: float, max_iterations: 
     if method == "policy_iteration":
         return _by_policy_iteration(problem, np.zeros(len(problem.reward)), max_iterations)
     budget = patience(problem, method, max_iterations)
-    swept = jax.device_get(sweep_to(problem, method, tol, budget))
+    lean = problem if np.asarray(problem.terminal).any() else problem._replace(terminal=None)
+    swept = jax.device_get(sweep_to(lean, method, tol, budget))
     if swept.bound <= tol or swept.iterations < budget or budget == max_iterations:
         return swept
     finished = _by_policy_iteration(problem, swept.v, max_iterations - budget)
