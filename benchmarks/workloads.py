@@ -21,7 +21,7 @@ class Workload:
     repeats: int = 3
     learned: float | None = None  # the greedy return that shows learning; None where the run is too short for any
     share: float = 0.5  # of the seeds must reach `learned`
-    same_updates: bool = True
+    same_updates: bool = True  # whether the counts of gradient updates must match; a table makes none
     quick: bool = False  # whether `--quick` includes it
     gpu: dict[str, Any] | None = None  # the settings that change on a GPU; None leaves the workload out there
 
@@ -92,6 +92,7 @@ WORKLOADS = {
         ("plain",),
         {"0.10": Target(12, 30)},
         learned=0.5,
+        same_updates=False,
         quick=True,
         gpu={"num_envs": 65_536, "total_steps": 65_536 * 20_000},
     ),
@@ -101,6 +102,7 @@ WORKLOADS = {
         ("plain",),
         {"0.10": Target(10, 30)},
         learned=0.05,
+        same_updates=False,
         quick=True,
         gpu={"total_steps": 50_000},
     ),

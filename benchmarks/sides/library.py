@@ -99,7 +99,8 @@ def _training(s: Settings, agent: Any, env: Any, warm_up_steps: int) -> Trial:
 
     def inspect(runs: Any) -> dict[str, Any]:
         scores = np.mean(runs.evaluate(episodes=s.episodes), axis=1).tolist() if s.episodes else []
-        return {"updates": int(runs.metrics["updates"][0, -1]), "scores": scores}
+        updates = int(runs.metrics["updates"][0, -1]) if "updates" in runs.metrics else None
+        return {"updates": updates, "scores": scores}
 
     short = replace(agent, total_steps=warm_up_steps)
     return Trial(s.seeds * agent.total_steps, lambda: train(agent), inspect, lambda: train(short))
