@@ -83,14 +83,19 @@ class PQN(DeepAgent, kw_only=True):
             lambda _, active, old: select(active, self._fit(state, old[0], key), old),
             (state.learner, jnp.float32(jnp.nan)),
         )
-        return state.replace(learner=learner), {"updates": jnp.float32(full * self.epochs * self.minibatches), "loss": loss}
+        return state.replace(learner=learner), {
+            "updates": jnp.float32(full * self.epochs * self.minibatches),
+            "loss": loss,
+        }
 
     def targets(self, state: PQNState) -> jax.Array:
         """The Q(λ) targets of a full rollout, [time, envs]."""
         steps = state.rollout
         cut = steps.truncated.at[-1].set(True)
         next_value = jnp.where(cut, steps.final_value, jnp.roll(steps.value, -1, 0))
-        return q_lambda(steps.reward / self._unit(state), next_value, steps.terminated, cut, self.gamma, self.trace_decay)
+        return q_lambda(
+            steps.reward / self._unit(state), next_value, steps.terminated, cut, self.gamma, self.trace_decay
+        )
 
     def _fit(self, state: PQNState, learner: Learner, key: jax.Array) -> tuple[Learner, jax.Array]:
         shuffle, key = jax.random.split(key)

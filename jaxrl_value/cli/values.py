@@ -43,3 +43,14 @@ def split(text: str) -> list[str]:
     if not all(part.strip() for part in parts):
         raise InputError(f"{text!r} has an empty value between its commas.")
     return [part.strip() for part in parts]
+
+
+def parse_seeds(text: str) -> int | range | list[int]:
+    """A count, a range with both ends, or a list."""
+    try:
+        if "," in text:
+            return [int(seed) for seed in text.split(",") if seed.strip()]
+        first, _, last = text.partition("-")
+        return range(int(first), int(last) + 1) if first and last else int(text)
+    except ValueError:
+        raise InputError(f"--seeds takes a count (8), a range (100-131) or a list (3,5,8), not {text!r}.") from None

@@ -22,6 +22,11 @@ def names() -> list[str]:
     return gymnax.registered_envs
 
 
+def discrete_names() -> list[str]:
+    continuous = "Pendulum", "MountainCarContinuous", "PointRobot", "Reacher", "Swimmer"
+    return [name for name in names() if name.split("-")[0] not in continuous]
+
+
 @dataclasses.dataclass(frozen=True)
 class Gymnax(Dynamics):
     """Steps by `step_env`, which computes no reset. `done` says what an older environment's done means."""

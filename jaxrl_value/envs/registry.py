@@ -57,7 +57,11 @@ def _model(source: Any, options: dict[str, Any]) -> MDP | None:
     if isinstance(source, MDP):
         _accept(lambda: None, options)
         return source
-    return make_model(source, **options) if isinstance(source, str) and (source in MODELS or is_model_file(source)) else None
+    return (
+        make_model(source, **options)
+        if isinstance(source, str) and (source in MODELS or is_model_file(source))
+        else None
+    )
 
 
 def _adapt(source: Any, max_steps: int | None, options: dict[str, Any]) -> Env:

@@ -59,7 +59,8 @@ def learn(agent: Agent, state: TrainState, action: jax.Array, outcome: Outcome, 
     step = Transition(state.view.obs, action, reward, after.obs, terminated, truncated, state.view.mask, after.mask)
     agent_state, info = agent.update(state.agent, state.key(1), step)
     sums = {
-        name: total + (info[name] if name == "updates" else jnp.where(info["updates"] > 0, info[name], 0) * info["updates"])
+        name: total
+        + (info[name] if name == "updates" else jnp.where(info["updates"] > 0, info[name], 0) * info["updates"])
         for name, total in state.tally.info.items()
     }
     gained = state.gained + reward

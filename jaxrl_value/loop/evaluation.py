@@ -29,7 +29,9 @@ def evaluate(policy: Policy, env: Env, key: jax.Array, episodes: int = 32) -> An
 
     def play(carry: Any) -> Any:
         time, view, alive, gained = carry
-        view, reward, terminated, truncated = env.step(jax.random.fold_in(later, time), view, policy(view.obs, view.mask))
+        view, reward, terminated, truncated = env.step(
+            jax.random.fold_in(later, time), view, policy(view.obs, view.mask)
+        )
         return time + 1, view, alive & ~terminated & ~truncated, gained + jnp.where(alive, reward, 0)
 
     carry = jnp.int32(0), env.reset(first, episodes), jnp.ones(episodes, bool), jnp.zeros(episodes, jnp.float32)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_value.errors import InputError, check_count, check_flag
+from jaxrl_value.parts.control import stored
 from jaxrl_value.parts.sampling import uniform
 from jaxrl_value.parts.torsos import widths
 from jaxrl_value.parts.transition import PyTree
@@ -60,8 +61,7 @@ class NoisyDense(nn.Module):
         bias_spread = self.param("bias_spread", spread, shape[1:], jnp.float32)
         if key is not None:
             normal = math.sqrt(2) * jax.lax.erf_inv(2 * uniform(key, (inputs + self.width,)) - 1 + 2.0**-24)
-            # The barrier keeps the draws from being made again for each weight that they touch.
-            noise = jax.lax.optimization_barrier(jnp.sign(normal) * jnp.sqrt(jnp.abs(normal)))
+            noise = stored(jnp.sign(normal) * jnp.sqrt(jnp.abs(normal)))
             kernel = kernel + kernel_spread * jnp.outer(noise[:inputs], noise[inputs:])
             bias = bias + bias_spread * noise[inputs:]
         return x @ kernel + bias

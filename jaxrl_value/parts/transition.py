@@ -58,7 +58,9 @@ class Spec:
     def of(cls, obs: PyTree, num_actions: int, **options: Any) -> "Spec":
         """The spec of an environment that gives observations like `obs` (one, without an axis for envs)."""
         leaves, structure = jax.tree.flatten(jax.eval_shape(lambda x: x, obs))
-        return cls(structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves), int(num_actions), **options)
+        return cls(
+            structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves), int(num_actions), **options
+        )
 
     @property
     def obs(self) -> PyTree:

@@ -28,10 +28,7 @@ def _checkpointer() -> Any:
 
     me = jax.process_index()  # each host saves its own groups, without waiting for the others
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    arrays = ocp.type_handlers.create_type_handler_registry((np.ndarray, ocp.type_handlers.NumpyHandler()))
-    handler = ocp.PyTreeCheckpointHandler(
-        use_ocdbt=False, use_compression=False, multiprocessing_options=alone, type_handler_registry=arrays
-    )
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
@@ -80,7 +77,9 @@ def restore(folder: Path, shapes: Any, runs: int) -> tuple[Any, Position] | None
                 break
         except Exception:  # a damaged file can make orbax raise nearly anything
             pass
-        warnings.warn(f"The checkpoint {path} is damaged. Going back to the one before it, or to the start.", stacklevel=2)
+        warnings.warn(
+            f"The checkpoint {path} is damaged. Going back to the one before it, or to the start.", stacklevel=2
+        )
         shutil.rmtree(folder / "damaged", ignore_errors=True)
         path.rename(folder / "damaged")
     else:

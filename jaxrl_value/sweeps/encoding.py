@@ -129,7 +129,9 @@ def is_key(x: Any) -> bool:
 
 
 def checksum(arrays: list[np.ndarray]) -> int:
-    return functools.reduce(lambda crc, x: zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8), crc), arrays, 0)
+    return functools.reduce(
+        lambda crc, x: zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8), crc), arrays, 0
+    )
 
 
 def pack(value: Any) -> bytes:

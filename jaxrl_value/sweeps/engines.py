@@ -64,7 +64,9 @@ class Engine:
     def __init__(self, layout: Layout, numbers: Numbers, state: core.TrainState) -> None:
         self.layout = layout
         rows = layout.sharding(True)
-        self.shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((layout.size, *x.shape), x.dtype, sharding=rows), state)
+        self.shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((layout.size, *x.shape), x.dtype, sharding=rows), state
+        )
         seeds = jax.ShapeDtypeStruct((layout.size,), np.uint32, sharding=rows)
         with concurrent.futures.ThreadPoolExecutor() as pool:  # each compiles while the next is traced
             jobs = [
@@ -103,7 +105,9 @@ class HostEngine(Engine):
             """On lists of arrays, as comparing the state's structure would cost more than a small step does."""
 
             def flat(shared: list[Any], leaves: list[Any], *inputs: Any) -> Any:
-                state, action = function(*layout.setting(shared, []), structure.unflatten(x[0] for x in leaves), *inputs)
+                state, action = function(
+                    *layout.setting(shared, []), structure.unflatten(x[0] for x in leaves), *inputs
+                )
                 return [x[None] for x in jax.tree.leaves(state)], action
 
             jitted = jax.jit(flat, donate_argnums=1, compiler_options=dict(layout.options))

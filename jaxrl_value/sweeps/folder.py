@@ -86,7 +86,9 @@ class Folder:
         try:
             lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=0)
         except filelock.Timeout:
-            raise InputError(f"Another process is writing {self.path}. Wait for it, or choose another folder.") from None
+            raise InputError(
+                f"Another process is writing {self.path}. Wait for it, or choose another folder."
+            ) from None
         with lock:
             self.check(sweep)
             yield
@@ -125,7 +127,9 @@ class Folder:
             file.parent.mkdir(exist_ok=True)
             write_whole(file, pack(result._asdict()))
         except OSError as error:
-            raise OSError(f"Could not write {file}: {error.strerror}. Make room and run the same command again.") from error
+            raise OSError(
+                f"Could not write {file}: {error.strerror}. Make room and run the same command again."
+            ) from error
         shutil.rmtree(self.checkpoints(group), ignore_errors=True)
 
     def make_env(self) -> Env:
@@ -138,5 +142,7 @@ class Folder:
         # Gymnasium imports the module of an id such as "module:Env-v0".
         known = isinstance(source, MDP) or (isinstance(source, str) and ":" not in source.removeprefix(HOST_PREFIX))
         if not known or any(isinstance(x, Foreign) for x in jax.tree.leaves(options)):
-            raise InputError(f"{stored['name']} is your own environment, and files hold no code. Pass jv.load(..., env=).")
+            raise InputError(
+                f"{stored['name']} is your own environment, and files hold no code. Pass jv.load(..., env=)."
+            )
         return make_env(source, **options)

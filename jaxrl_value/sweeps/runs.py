@@ -87,7 +87,9 @@ class Runs:
         return (self[i] for i in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"<Runs of {self.agent_name} on {self.env_name}: {len(self.settings)} settings × {len(self.seeds)} seeds>"
+        return (
+            f"<Runs of {self.agent_name} on {self.env_name}: {len(self.settings)} settings × {len(self.seeds)} seeds>"
+        )
 
     def env(self, run: int = 0) -> Env:
         """The environment of a run."""
@@ -98,10 +100,11 @@ class Runs:
         """Each metric of `train_step`, and "seconds", as [runs, log points]. Shorter runs end in NaN."""
         return self._by_name([result.metrics for result in self._results])
 
-    @property
+    @functools.cached_property
     def diverged(self) -> np.ndarray:
         return self._in_order([result.diverged for result in self._results])
 
+    @functools.cached_property
     def clipped(self) -> np.ndarray:
         """The largest share of targets, in the second half of each run, that a Categorical value had to clip."""
         shares = [result.metrics.get("clipped", np.zeros((len(result.runs), 1))) for result in self._results]
@@ -178,7 +181,9 @@ class Runs:
         """Join an array of each group into one, by run. Short last axes are filled up with NaN."""
         if len(widths := {part.shape[-1] for part in parts if part.ndim > 1}) > 1:
             gaps = ([(0, 0)] * (part.ndim - 1) + [(0, max(widths) - part.shape[-1])] for part in parts)
-            parts = [np.pad(part.astype(float), gap, constant_values=np.nan) for part, gap in zip(parts, gaps, strict=True)]
+            parts = [
+                np.pad(part.astype(float), gap, constant_values=np.nan) for part, gap in zip(parts, gaps, strict=True)
+            ]
         return np.concatenate(parts)[np.argsort(np.concatenate([result.runs for result in self._results]))]
 
 

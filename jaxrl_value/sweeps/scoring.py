@@ -42,7 +42,9 @@ def play(policies: Policy, envs: Sequence[Env], seeds: Sequence[int], episodes: 
     """Greedy returns [runs, episodes] of a group's policies, each in its own env."""
     keys = np.array([(salt, seed) for seed in seeds], np.uint32)
     if envs[0].on_host:
-        return np.stack([evaluate(row(policies, i), env, _key(jnp.array(keys[i])), episodes) for i, env in enumerate(envs)])
+        return np.stack(
+            [evaluate(row(policies, i), env, _key(jnp.array(keys[i])), episodes) for i, env in enumerate(envs)]
+        )
     nobody = Agent()
     size = min(len(envs), max(2**16 // episodes, 1))
     layout = Layout.of([(nobody, env) for env in {id(env): env for env in envs}.values()], size, local_devices())

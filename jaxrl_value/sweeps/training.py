@@ -183,7 +183,7 @@ def _from_all_hosts(results: list[Result]) -> list[Result]:
 
 
 def _warn_of_clipping(runs: Runs) -> None:
-    if (clipped := runs.clipped()).max() > 0.01:
+    if (clipped := runs.clipped).max() > 0.01:
         warnings.warn(
             f"In {np.sum(clipped > 0.01)} of {len(runs)} runs, up to {clipped.max():.0%} of the targets lay outside "
             "the Categorical value's range and were clipped. Widen value.low and value.high, or set both to None.",

@@ -1,0 +1,6 @@
+"""`python -m jaxrl_value` is the `jaxrl-value` command."""
+
+from jaxrl_value.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""Printing a report, as tables or as JSON."""
+
+import json
+import math
+from typing import Annotated, Any
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Threshold = Annotated[float | None, typer.Option(help="Also show the steps and seconds to this training return.")]
+
+
+def print_report(report: Any, threshold: float | None, as_json: bool) -> None:
+    """The summary; and, where there are several agents, how they compare."""
+    tables = {"summary": report.summary(threshold)}
+    if tables["summary"]["agent"].nunique() > 1:
+        tables |= {"aggregate": report.aggregate(), "improvement": report.improvement()}
+    if as_json:
+        rows = {name: [_strict(row) for row in table.to_dict("records")] for name, table in tables.items()}
+        for row, cell in zip(rows["summary"], report.cells, strict=True):
+            row["scores"] = _strict(dict(zip(cell.seeds, cell.score.tolist(), strict=True)))
+        print(json.dumps(rows, indent=1))
+    else:
+        texts = (table.map(_cell).to_string(index=False) for table in tables.values() if len(table))
+        print("\n\n".join(texts))
+
+
+def _strict(row: dict[Any, Any]) -> dict[Any, Any]:
+    return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in row.items()}
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            return "never" if value > 0 else "-"
+        return f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.4g}"
+    if type(value) is int:
+        return f"{value:,}"
+    return "".join(char if char.isprintable() else "?" for char in str(value))

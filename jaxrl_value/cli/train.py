@@ -1,0 +1,56 @@
+"""`jaxrl-value train`."""
+
+import re
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxrl_value.cli import output, values
+from jaxrl_value.errors import InputError
+
+
+def train(
+    agent: Annotated[str, typer.Argument(help="An agent's name, or several with commas. See `list`.")],
+    env: Annotated[str, typer.Argument(help="An environment's id or a model's file, or several with commas.")],
+    seeds: Annotated[str, typer.Option(help="A count, a range such as 100-131, or a list such as 3,5,8.")] = "1",
+    settings: Annotated[list[str] | None, typer.Option("--set", metavar="FIELD=VALUE", help="Set a field.")] = None,
+    grid: Annotated[list[str] | None, typer.Option(metavar="FIELD=A,B", help="Sweep a field, or env.OPTION.")] = None,
+    env_set: Annotated[list[str] | None, typer.Option(metavar="OPTION=VALUE", help="Set an env option.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A run folder. The same command again resumes it.")] = None,
+    threshold: output.Threshold = None,
+    distributed: Annotated[bool, typer.Option("--distributed", help="Join the other hosts of a cluster job.")] = False,
+    as_json: output.Json = False,
+) -> None:
+    """Train every seed in every setting, and print the greedy policies' scores."""
+    import jax
+
+    import jaxrl_value as jv
+    from jaxrl_value.sweeps.folder import Folder
+    from jaxrl_value.sweeps.plan import Sweep
+
+    began = time.monotonic()
+    if distributed:
+        try:
+            jax.distributed.initialize()
+        except ValueError as error:
+            raise InputError(f"--distributed found no Slurm, Open MPI or TPU job to join: {error}") from error
+    fields, axes, listed = values.parse_settings(settings), values.parse_grid(grid), values.parse_seeds(seeds)
+    if both := fields.keys() & axes.keys():
+        raise InputError(f"{min(both)} is given in both --set and --grid.")
+    sources = [env] if Path(env).is_file() else values.split(env)
+    envs = [jv.make_env(source, **values.parse_settings(env_set)) for source in sources]
+    sweeps = [Sweep.of(jv.make_agent(name, e, **fields), e, listed, axes) for e in envs for name in values.split(agent)]
+    names = [re.sub(r"[^\w.-]", "_", f"{sweep.agent.name}-{sweep.env.name}") for sweep in sweeps]
+    if len(set(names)) < len(names):
+        raise InputError("An agent or an environment is given twice.")
+    folders = [out / name if out and len(sweeps) > 1 else out for name in names]
+    for sweep, folder in zip(sweeps, folders, strict=True):
+        if folder and jax.process_index() == 0:
+            Folder(folder).check(sweep)
+
+    trained = [jv.train(s.agent, s.env, s.seeds, s.grid, folder) for s, folder in zip(sweeps, folders, strict=True)]
+    if jax.process_index() == 0:
+        output.print_report(jv.Report(*trained), threshold, as_json)
+        typer.echo(f"{sum(map(len, trained)):,} runs in {time.monotonic() - began:.1f} s", err=True)

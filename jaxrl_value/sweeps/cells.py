@@ -1,0 +1,63 @@
+"""The unit of a report: the seeds of one agent in one setting and one environment."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrl_value.sweeps.runs import Runs
+
+
+@dataclasses.dataclass
+class Cell:
+    agent: str
+    env: str
+    setting: dict[str, Any]
+    runs: Runs
+    rows: slice
+
+    @property
+    def names(self) -> dict[str, Any]:
+        return {"agent": self.agent, "env": self.env, **self.setting}
+
+    def label(self, without: str | None = None) -> str:
+        return " ".join([self.agent, *(f"{name}={value}" for name, value in self.setting.items() if name != without)])
+
+    @property
+    def seeds(self) -> list[int]:
+        return self.runs.seeds
+
+    @property
+    def diverged(self) -> np.ndarray:
+        return self.runs.diverged[self.rows]
+
+    @property
+    def clipped(self) -> np.ndarray:
+        return self.runs.clipped[self.rows]
+
+    @property
+    def scores(self) -> dict[str, np.ndarray]:
+        return {name: values[self.rows] for name, values in self.runs.scores.items()}
+
+    @property
+    def score(self) -> np.ndarray:
+        return self.scores["score"]
+
+    @functools.cached_property
+    def metrics(self) -> dict[str, np.ndarray]:
+        logged = ~np.isnan(self.runs.metrics["steps"][self.rows.start])
+        return {name: values[self.rows][:, logged] for name, values in self.runs.metrics.items()}
+
+
+def cells_of(sweeps: Sequence[Runs]) -> list[Cell]:
+    """Sweeps of one name on one environment are told apart by a number, never pooled."""
+    cells: list[Cell] = []
+    seen: collections.Counter[tuple[str, str]] = collections.Counter()
+    for runs in sweeps:
+        seen[key := (runs.agent_name, runs.env_name)] += 1
+        agent, n = runs.agent_name if seen[key] == 1 else f"{runs.agent_name} ({seen[key]})", len(runs.seeds)
+        cells += [Cell(agent, key[1], label, runs, slice(i * n, (i + 1) * n)) for i, label in enumerate(runs.labels())]
+    return cells

@@ -1,0 +1,92 @@
+"""Names, presets, and settings that must be refused before anything is compiled."""
+
+import contextlib
+
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxrl_value as jv
+from jaxrl_value.agents.fields import all_fields
+from jaxrl_value.agents.recipes import RAINBOW, RECIPES
+from tests.support import TABULAR
+
+ENVS = ["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Freeway-MinAtar", "Catch-bsuite", "Taxi-v4", "ALE/Pong-v5"]
+
+
+def parts(agent):
+    flags = (
+        isinstance(agent.backup, jv.Double),
+        agent.head.dueling,
+        isinstance(agent.replay, jv.PrioritizedReplay),
+        agent.n_step > 1,
+        isinstance(agent.value, jv.Categorical),
+        agent.head.noisy,
+    )
+    return {name for name, present in zip(RAINBOW, flags, strict=True) if present}
+
+
+@pytest.mark.parametrize("env_id", ENVS)
+def test_the_name_fixes_the_algorithm(env_id):
+    env = jv.make_env(env_id)
+    for name, (kind, recipe) in RECIPES.items():
+        if name not in TABULAR:
+            agent = jv.make_agent(name, env)
+            assert type(agent) is kind
+            assert kind is jv.PQN or parts(agent) == set(recipe) & set(RAINBOW), name
+
+
+def test_presets_bend_to_what_the_caller_sets():
+    agent = jv.make_agent("dqn", jv.make_env("CartPole-v1"), total_steps=500, **{"network.hidden": [8, 8]})
+    assert agent.warmup_steps < 500 and agent.network.hidden == (8, 8)
+
+
+@pytest.mark.parametrize(
+    "name, fields, message",
+    [
+        ("rainbo", {}, "Did you mean 'rainbow'"),
+        ("dqn", {"learning_rat": 1}, "Did you mean 'learning_rate'"),
+        ("dqn", {"capacity": 10}, "Did you mean 'replay.capacity'"),
+        ("dqn", {"replay.alpha": 0.5}, "Unknown DQN field"),
+        ("pqn", {"n_step": 3}, "Unknown PQN field"),
+        ("dqn", {"gamma": 1.5}, "gamma must be at least 0 and at most 1"),
+        ("dqn", {"gamma": "high"}, "gamma must be a finite number"),
+        ("dqn", {"epsilon": -0.1}, "epsilon must be"),
+        ("dqn", {"epsilon": jv.Linear(2, 0)}, "epsilon.start"),
+        ("dqn", {"learning_rate": float("nan")}, "learning_rate"),
+        ("dqn", {"learning_rate": jv.PerVisit()}, "only the learning rate of a tabular agent"),
+        ("dqn", {"batch_size": 64, "replay": jv.UniformReplay(32), "num_envs": 1}, "exceeds replay.capacity"),
+        ("dqn", {"num_envs": 64, "replay.capacity": 32}, "must hold n_step"),
+        ("dqn", {"warmup_steps": 10**6}, "warmup_steps"),
+        ("dqn", {"num_envs": 0}, "num_envs"),
+        ("dqn", {"num_envs": 1000, "total_steps": 10}, "needs at least 1,000"),
+        ("dqn", {"target_period": 2.5}, "target_period"),
+        ("dqn", {"value": jv.Double()}, "value must be"),
+        ("dqn", {"optimizer": optax.adam(1e-3)}, "function of the learning rate"),
+        ("dqn", {"network": jv.ConvNet()}, "needs an image"),
+        ("c51", {"value": jv.Categorical(51, 5, -5)}, "value.high - value.low"),
+        ("pqn", {"minibatches": 7}, "must divide"),
+        ("q_learning", {}, "bins=10"),
+    ],
+)
+def test_bad_settings_are_refused_before_compiling(name, fields, message, compilations):
+    env = jv.make_env("CartPole-v1")
+    with compilations() as compiled, pytest.raises(jv.InputError, match=message):
+        jv.train(jv.make_agent(name, env, **fields), env)
+    assert not compiled
+
+
+@pytest.mark.parametrize("name", ["rainbow", "iqn", "munchausen_dqn", "pqn", "sarsa"])
+def test_any_value_in_any_field_is_taken_or_refused_clearly(name):
+    env = jv.make_env("FrozenLake-v1")
+    for field in all_fields(jv.make_agent(name, env)):
+        for value in None, True, -1, 0, 2.5, 10**30, float("inf"), "text", (), (1, "a"), jv.Linear(), jv.MLP():
+            with contextlib.suppress(jv.InputError):
+                assert isinstance(jv.make_agent(name, env, **{field: value}), jv.Agent)
+
+
+@given(st.floats(allow_nan=True))
+def test_gamma_is_taken_only_between_0_and_1(gamma):
+    with contextlib.nullcontext() if 0 <= gamma <= 1 else pytest.raises(jv.InputError):
+        jv.QLearning(gamma=gamma).check(jv.Spec.of(0, 2, num_states=2))

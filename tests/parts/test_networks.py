@@ -1,0 +1,65 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxrl_value as jv
+from jaxrl_value.parts.convolution import Convolutions, by_slices, native
+from jaxrl_value.parts.heads import QNetwork, dueling
+from tests.support import KEY
+
+
+def count(network, obs):
+    return sum(x.size for x in jax.tree.leaves(jax.eval_shape(network.init, KEY, obs)))
+
+
+def test_parameter_counts():
+    assert count(QNetwork(jv.MLP((128, 128)), jv.Head(), 2), jnp.zeros((1, 4))) == 17_410
+    assert count(QNetwork(jv.NatureCNN(), jv.Head(), 18), jnp.zeros((1, 4, 84, 84), jnp.uint8)) == 1_693_362
+
+
+def test_dueling():
+    assert_array_equal(dueling(jnp.zeros((2, 1)), jnp.array([[1.0, 3], [10, 30]])), [[-1, 1], [-10, 10]])
+
+
+def test_noise_needs_a_key():
+    network, obs = QNetwork(jv.MLP((8,)), jv.Head(True, True, (8,)), 3), jnp.ones((1, 4))
+    params, apply = network.init(KEY, obs), jax.jit(network.apply)
+    assert not np.allclose(apply(params, obs, jax.random.key(1)), apply(params, obs, jax.random.key(2)))
+    silent = jax.tree.map_with_path(lambda path, x: x * ("spread" not in str(path[-1])), params)
+    assert_allclose(apply(params, obs, None), apply(silent, obs, KEY), atol=1e-6)
+
+
+@pytest.mark.parametrize("size, stride", [(3, 1), (8, 4), (3, 2), (2, 4), (6, 4)])
+def test_the_cpu_convolution_equals_xlas(size, stride):
+    rng = np.random.default_rng(0)
+    x, kernel = rng.normal(size=(2, 21, 18, 3)).astype("f"), rng.normal(size=(size, size, 3, 5)).astype("f")
+    ours = jax.jit(by_slices, static_argnums=2)(x.swapaxes(0, 3), kernel, stride).swapaxes(0, 3)
+    assert_allclose(ours, native(x, kernel, stride), atol=1e-4)
+
+
+def test_both_platforms_compute_flaxs_layers():
+    module, x = Convolutions(((4, 3, 1),), True), jax.random.normal(KEY, (2, 6, 7, 3))
+    rng = np.random.default_rng(0)
+    weights = {name[:-2]: rng.normal(size=w.shape).astype("f") for name, w in module.init(KEY, x)["params"].items()}
+    wanted = nn.Conv(4, (3, 3), padding="VALID").apply({"params": {k: weights[k] for k in ("kernel", "bias")}}, x)
+    wanted = nn.relu(nn.LayerNorm().apply({"params": {"scale": weights["scale"], "bias": weights["shift"]}}, wanted))
+    for form in module.on_cpu, module.elsewhere:
+        assert_allclose(form(x, [weights]), wanted.transpose(0, 3, 1, 2).reshape(2, -1), atol=1e-4)
+
+
+def test_no_cpu_trick_is_on_a_gpus_path():
+    env = jv.make_env("Breakout-MinAtar")
+    agent = jv.make_agent("rainbow", env)
+    traced = jv.train_step.trace(agent, env, jax.eval_shape(lambda: jv.init(agent, env, KEY)))
+    cpu, gpu = (traced.lower(lowering_platforms=(platform,)).as_text() for platform in ("cpu", "cuda"))
+    assert "stablehlo.convolution" in gpu and "stablehlo.convolution" not in cpu
+    assert "optimization_barrier" in cpu and "optimization_barrier" not in gpu
+
+
+@pytest.mark.parametrize("shape", [(40, 40), (40, 40, 1), (4, 40, 40), (40, 40, 4), (4, 40, 40, 3)])
+def test_image_layouts(shape):
+    features, _ = jax.eval_shape(jv.NatureCNN().init_with_output, KEY, jnp.zeros((2, *shape), jnp.uint8))
+    assert features.shape == (2, 512)

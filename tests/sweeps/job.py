@@ -1,0 +1,34 @@
+"""A sweep for tests to run, disturb and run again: `python -m tests.sweeps.job FOLDER [DISTURBANCE]`."""
+
+import os
+import signal
+import sys
+
+import jaxrl_value as jv
+from jaxrl_value.sweeps import checkpoints
+
+
+def train(out=None, seeds=3, **options):
+    env = jv.make_env("CartPole-v1")
+    agent = jv.make_agent("rainbow", env, total_steps=1600, num_envs=4, network=jv.MLP((8,)), batch_size=8)
+    return jv.train(agent, env, seeds, out=out, progress=False, **options)
+
+
+def disturb(how):
+    def midway(run, metrics):
+        if how in signal.Signals.__members__ and metrics["steps"] == 160:
+            os.kill(os.getpid(), signal.Signals[how])
+
+    def die_while_saving(path, content):
+        if any(path.parent.parent.glob("[0-9]*")):
+            os.kill(os.getpid(), signal.SIGKILL)
+        write(path, content)
+
+    write = checkpoints.write_whole
+    if how == "saving":
+        checkpoints.write_whole = die_while_saving
+    return {"callback": midway, "checkpoint_seconds": 60 if how in ("SIGINT", "SIGTERM") else 0}
+
+
+if __name__ == "__main__":
+    train(sys.argv[1], **disturb(sys.argv[2]) if sys.argv[2:] else {})

@@ -1,0 +1,68 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import jaxrl_value as jv
+from jaxrl_value.sweeps import statistics
+from tests.support import loop_world
+
+SCORES = st.lists(st.integers(-9, 9), min_size=1, max_size=12).map(lambda values: np.array(values, float))
+
+
+@given(SCORES)
+def test_iqm_equals_scipys_trimmed_mean(scores):
+    assert statistics.iqm(scores) == pytest.approx(stats.trim_mean(scores, 0.25))
+
+
+@given(SCORES, SCORES)
+def test_improvement_counts_the_pairs(x, y):
+    wins = np.mean((x[:, None] > y) + 0.5 * (x[:, None] == y))
+    assert statistics.improvement([x], [y])[0] == pytest.approx(wins)
+
+
+def test_intervals_cover_the_truth_and_are_stratified():
+    rng = np.random.default_rng(0)
+    intervals = [statistics.iqm_interval(rng.normal(size=30)) for _ in range(100)]
+    assert 88 <= sum(low < 0 < high for _, low, high in intervals) <= 99
+    assert statistics.iqm_interval(np.zeros(4), np.ones(4)) == (0.5, 0.5, 0.5)
+    assert np.isnan(statistics.iqm_interval(np.ones(1))[1:]).all()
+
+
+def test_curves_and_thresholds():
+    curves = np.array([[np.nan, 1, np.nan, 5], [2, 3, 3, 3]])
+    assert_allclose(statistics.band(curves)[0], [np.nan, 2, 2, 4])
+    assert statistics.first_reached(curves, np.array([10, 20, 30, 40]), 4).tolist() == [40, np.inf]
+
+
+@pytest.fixture(scope="module")
+def report():
+    envs = jv.make_env("FrozenLake-v1", is_slippery=False), loop_world(name="=1+1 $x^$")
+    agents = jv.QLearning(name="idle", learning_rate=0.0), jv.QLearning(epsilon=jv.Linear(1, 0, 0.5))
+    grid = {"gamma": [0.9, 0.99]}
+    return jv.Report(*(jv.train(a.replace(total_steps=20_000), e, 4, grid) for e in envs for a in agents))
+
+
+def test_several_agents_and_envs_in_one_report(report):
+    lake = report.summary(threshold=0.9).query("env == 'FrozenLake-v1'")
+    assert lake["iqm"].tolist() == [0, 0, 1, 1] and lake["reached"].tolist() == [0, 0, 4, 4]
+    assert np.isinf(lake["steps_to_threshold"][:2]).all() and (lake["steps_to_threshold"][2:] < 12_000).all()
+    assert_allclose(lake["final_epsilon"], [0.1, 0.1, 0, 0], atol=1e-6)
+    assert report.aggregate()["envs"].tolist() == [2] * 4
+    assert report.improvement()["probability"].tolist() == [0.5, 0.75, 0.75]  # the second world is a tie
+
+
+def test_written_files_keep_names_as_text(report, tmp_path):
+    names = {path.name for path in report.write(tmp_path) if path.stat().st_size}
+    assert {"curves.png", "comparison.png", "sensitivity-1.png", "metrics.csv", "improvement.csv"} <= names
+    assert set(pd.read_csv(tmp_path / "summary.csv")["env"]) == {"FrozenLake-v1", "'=1+1 $x^$"}
+    assert len(report.plot().axes[0].lines) == 4
+
+
+def test_the_summary_shows_an_epsilon_that_never_fell():
+    env = jv.make_env("TwoCell", max_steps=2)
+    table = jv.train(jv.QLearning(epsilon=jv.PerEpisode(1, 0.997), total_steps=1000), env).summary()
+    assert table["final_epsilon"][0] == pytest.approx(0.22, abs=0.005)
