@@ -17,6 +17,7 @@ from jaxrl_value.parts.exploration import epsilon_greedy, sample_action
 from jaxrl_value.parts.heads import Head, QNetwork
 from jaxrl_value.parts.policies import NetworkPolicy
 from jaxrl_value.parts.returns import ReturnRange, horizon
+from jaxrl_value.parts.scaling import Moments
 from jaxrl_value.parts.schedules import Linear, Schedule, check_schedule, value_at
 from jaxrl_value.parts.torsos import MLP, Torso
 from jaxrl_value.parts.transition import PyTree, Spec, Transition, size_in_bytes
@@ -35,6 +36,7 @@ class Learner(struct.PyTreeNode):
 class DeepState(AgentState):
     learner: Learner
     seen: ReturnRange
+    inputs: Moments | None
     spec: Spec = struct.field(pytree_node=False)
 
 
@@ -49,6 +51,7 @@ class DeepAgent(Agent, kw_only=True):
         reward_clip: Learn from rewards clipped to ±this; None leaves them. Logged returns are never clipped.
         normalize_returns: Learn in units of a tenth of the largest return seen, so that the reward's scale does not
             matter. Action values are reported in the reward's own units.
+        normalize_observations: Standardize floating-point observations by the mean and variance of all seen so far.
     """
 
     epsilon: float | Schedule = Linear(1.0, 0.05, 0.1)
@@ -58,6 +61,7 @@ class DeepAgent(Agent, kw_only=True):
     max_grad_norm: float | None = 10.0
     reward_clip: float | None = None
     normalize_returns: bool = static(False)
+    normalize_observations: bool = static(False)
 
     @property
     def _value(self) -> Value:
@@ -67,6 +71,7 @@ class DeepAgent(Agent, kw_only=True):
         super().check(spec)
         check_schedule("learning_rate", self.learning_rate)
         check_flag("normalize_returns", self.normalize_returns)
+        check_flag("normalize_observations", self.normalize_observations)
         for name in "max_grad_norm", "reward_clip":
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), 0, above=True)
@@ -93,8 +98,8 @@ class DeepAgent(Agent, kw_only=True):
     def policy(self, state: DeepState) -> NetworkPolicy:
         spec = state.spec
         shapes, dtypes = tuple(x.shape for x in spec.leaves), tuple(x.dtype.name for x in spec.leaves)
-        network = self._network(spec)
-        return NetworkPolicy(state.learner.params, self._fitted(state), self._unit(state), network, shapes, dtypes)
+        numbers = state.learner.params, self._fitted(state), self._unit(state), state.inputs
+        return NetworkPolicy(*numbers, self._network(spec), shapes, dtypes)
 
     def diverged(self, state: DeepState) -> jax.Array:
         """Whether a weight is not finite, or the values are 10,000 times what the rewards seen could add up to."""
@@ -125,9 +130,11 @@ class DeepAgent(Agent, kw_only=True):
 
     def _predict(self, state: DeepState, params: PyTree, obs: PyTree, key: jax.Array | None) -> Any:
         """Predictions [batch, actions, K]. `key` draws the noise and the levels; without it there is no chance."""
-        return self._network(state.spec).apply(params, state.spec.cast(obs), key, self._value.levels(key))
+        obs = state.spec.cast(obs)
+        obs = obs if state.inputs is None else state.inputs.standardize(obs)
+        return self._network(state.spec).apply(params, obs, key, self._value.levels(key))
 
-    def _start(self, key: jax.Array, spec: Spec) -> tuple[Clock, Learner, ReturnRange, Spec]:
+    def _start(self, key: jax.Array, spec: Spec) -> tuple[Clock, Learner, ReturnRange, Moments | None, Spec]:
         """The fields of a new `DeepState`."""
         self.check(spec)
         network, example = self._network(spec), (spec.zeros(2), None, self._value.levels(None))
@@ -142,7 +149,8 @@ class DeepAgent(Agent, kw_only=True):
         except flax.errors.InvalidRngError as error:
             raise InputError("The network draws random numbers, as Dropout does. Make it deterministic.") from error
         learner = Learner(params, self._optimizer(0.0).init(params), jnp.int32(0), jnp.float32(0))
-        return Clock.start(), learner, ReturnRange.start(self.num_envs), spec
+        inputs = Moments.start(spec) if self.normalize_observations else None
+        return Clock.start(), learner, ReturnRange.start(self.num_envs), inputs, spec
 
     def _observe(self, state: Any, transition: Transition) -> tuple[Any, Transition]:
         """Count a step, and give its rewards as they are learned from."""
@@ -150,7 +158,9 @@ class DeepAgent(Agent, kw_only=True):
         if self.reward_clip is not None:
             reward = jnp.clip(reward, -self.reward_clip, self.reward_clip)
         seen = state.seen.observe(reward, transition.terminated, self.gamma)
-        return state.replace(clock=state.clock.tick(transition.done), seen=seen), transition._replace(reward=reward)
+        clock = state.clock.tick(transition.done)
+        inputs = state.inputs and state.inputs.observe(transition.obs, self.num_envs / clock.steps.value)
+        return state.replace(clock=clock, seen=seen, inputs=inputs), transition._replace(reward=reward)
 
     def _optimizer(self, rate: Any) -> optax.GradientTransformation:
         return self.optimizer(jnp.asarray(rate, jnp.float32))

@@ -64,11 +64,11 @@ class PQN(DeepAgent, kw_only=True):
         return PQNState(*start, Rollout(spec.zeros(*shape), *(jnp.zeros(shape, d) for d in dtypes)), jnp.int32(0))
 
     def update(self, state: PQNState, key: jax.Array, transition: Transition) -> tuple[PQNState, Info]:
-        state, t = self._observe(state, transition)
+        acted, (state, t) = state, self._observe(state, transition)
         full = state.row == self.rollout_steps - 1
 
         def value_of(obs: PyTree, mask: jax.Array | None) -> jax.Array:
-            return best_value(self._predict(state, state.learner.params, obs, None)[..., 0], mask)
+            return best_value(self._predict(acted, acted.learner.params, obs, None)[..., 0], mask)
 
         value = value_of(t.obs, t.mask)  # compiled together with `act`, this shares its pass through the network
         final = when(full | jnp.any(t.truncated), lambda _: value_of(t.next_obs, t.next_mask), jnp.zeros_like(value))

@@ -97,7 +97,7 @@ def _tables(name: str, spec: Spec) -> list[dict[str, Any]]:
 
 def _fit(preset: Agent, agent: Any, given: dict[str, Any], spec: Spec) -> Agent:
     """Bend the preset's sizes, never the caller's, so that they do not contradict what the caller has set."""
-    if not is_known(agent.num_envs, agent.total_steps) or min(agent.num_envs, agent.total_steps) < 1:
+    if not is_known(agent.num_envs, agent.total_steps) or not (agent.num_envs >= 1 and 1 <= agent.total_steps < 2**53):
         return agent
     bent: dict[str, Any] = {}
     if isinstance(agent, Tabular) and "total_steps" not in given:  # values spread by one state a step

@@ -7,6 +7,7 @@ from flax import struct
 from jaxrl_value.errors import InputError
 from jaxrl_value.parts.exploration import greedy_action
 from jaxrl_value.parts.heads import QNetwork
+from jaxrl_value.parts.scaling import Moments
 from jaxrl_value.parts.transition import PyTree
 from jaxrl_value.parts.values import Value
 
@@ -36,6 +37,7 @@ class NetworkPolicy(Policy):
     params: PyTree
     value: Value
     unit: jax.Array  # the reward that one unit of the network's output stands for
+    inputs: Moments | None
     network: QNetwork = struct.field(pytree_node=False)
     shapes: tuple[tuple[int, ...], ...] = struct.field(pytree_node=False)  # of one observation's arrays
     dtypes: tuple[str, ...] = struct.field(pytree_node=False)
@@ -47,7 +49,8 @@ class NetworkPolicy(Policy):
         if given != [batch + shape for shape in self.shapes]:
             raise InputError(f"This policy takes observations of shape {list(self.shapes)}, not {given}.")
         rows = [jnp.asarray(x, d).reshape(-1, *s) for x, s, d in zip(leaves, self.shapes, self.dtypes, strict=True)]
-        prediction = self.network.apply(self.params, structure.unflatten(rows), None, self.value.levels(None))
+        obs = structure.unflatten(rows if self.inputs is None else self.inputs.standardize(rows))
+        prediction = self.network.apply(self.params, obs, None, self.value.levels(None))
         return (self.value.mean(prediction) * self.unit).reshape(*batch, self.network.num_actions)  # type: ignore[arg-type]
 
 

@@ -73,11 +73,14 @@ def choose(limits: jax.Array, point: jax.Array) -> jax.Array:
 
 
 def shuffled(key: jax.Array, size: int) -> jax.Array:
-    """The numbers below `size` in a random order, without a sort, which is slow on the CPU.
+    """The numbers below `size` in a random order.
 
-    They are laid out in a rectangle whose rows and columns are rotated in turn, each by its own random amount.
+    A sort is slow on the CPU, so where they can be, they are laid out in a rectangle whose rows and columns are
+    rotated in turn, each by its own random amount.
     """
     width = max(d for d in range(1, math.isqrt(size) + 1) if size % d == 0)
+    if width < 8:
+        return jax.random.permutation(key, jnp.arange(size, dtype=jnp.int32))
     height = size // width
     row, column = np.divmod(np.arange(size, dtype=np.int32), np.int32(width))
     down, across = jax.random.split(key)

@@ -24,10 +24,11 @@ from jaxrl_value.models import MDP
 from jaxrl_value.models.layout import Grid
 from jaxrl_value.parts.heads import QNetwork
 from jaxrl_value.parts.policies import NetworkPolicy, TablePolicy
+from jaxrl_value.parts.scaling import Moments
 
 FORMAT = 1
 _CLASSES = COMPONENTS | {
-    kind.__name__: kind for kind in (QNetwork, NetworkPolicy, TablePolicy, MDP, Grid, *(k for k, _ in RECIPES.values()))
+    kind.__name__: kind for kind in (QNetwork, NetworkPolicy, TablePolicy, Moments, MDP, Grid, *(k for k, _ in RECIPES.values()))
 }
 
 

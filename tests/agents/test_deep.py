@@ -129,7 +129,7 @@ def test_general_settings_learn_at_any_reward_scale(name):
         env = loop_world(scale=scale)
         runs = jv.train(small(name, env), env)
         assert runs.scores["q_error"][0] < 0.08 * scale
-        assert runs.scores["exact_return"][0] == pytest.approx(runs.scores["optimal_return"][0], rel=0.4)
+        assert runs.scores["exact_return"][0] == pytest.approx(1.5 * scale)  # once round the loop
 
 
 def test_a_value_range_that_clips_is_reported():

@@ -52,7 +52,7 @@ def test_both_platforms_compute_flaxs_layers():
 
 def test_no_cpu_trick_is_on_a_gpus_path():
     env = jv.make_env("Breakout-MinAtar")
-    agent = jv.make_agent("rainbow", env)
+    agent = jv.make_agent("rainbow", env, network=jv.ConvNet())
     traced = jv.train_step.trace(agent, env, jax.eval_shape(lambda: jv.init(agent, env, KEY)))
     cpu, gpu = (traced.lower(lowering_platforms=(platform,)).as_text() for platform in ("cpu", "cuda"))
     assert "stablehlo.convolution" in gpu and "stablehlo.convolution" not in cpu
