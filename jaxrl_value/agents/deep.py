@@ -17,6 +17,7 @@ from jaxrl_value.parts.exploration import epsilon_greedy, sample_action
 from jaxrl_value.parts.heads import Head, QNetwork
 from jaxrl_value.parts.policies import NetworkPolicy
 from jaxrl_value.parts.returns import ReturnRange, horizon
+from jaxrl_value.parts.sampling import key_of, words
 from jaxrl_value.parts.scaling import Moments
 from jaxrl_value.parts.schedules import Linear, Schedule, check_schedule, value_at
 from jaxrl_value.parts.torsos import MLP, Torso
@@ -30,13 +31,14 @@ class Learner(struct.PyTreeNode):
     params: PyTree
     optimizer: optax.OptState
     updates: jax.Array
-    level: jax.Array  # the mean size of the values in the latest batch
+    level: jax.Array  # the largest mean size of the values in any batch so far
 
 
 class DeepState(AgentState):
     learner: Learner
     seen: ReturnRange
     inputs: Moments | None
+    seed: jax.Array  # of held noise
     spec: Spec = struct.field(pytree_node=False)
 
 
@@ -92,6 +94,9 @@ class DeepAgent(Agent, kw_only=True):
 
     def act(self, state: DeepState, key: jax.Array, obs: PyTree, mask: jax.Array | None = None) -> jax.Array:
         noise, choice = jax.random.split(key)
+        if self.head.hold > 1:
+            stretch = state.clock.steps.low // self.num_envs // self.head.hold
+            noise = key_of(state.seed, stretch)
         q = self._fitted(state).mean(self._predict(state, state.learner.params, obs, noise))
         return sample_action(choice, epsilon_greedy(q, self._epsilon(state), mask))
 
@@ -102,7 +107,7 @@ class DeepAgent(Agent, kw_only=True):
         return NetworkPolicy(*numbers, self._network(spec), shapes, dtypes)
 
     def diverged(self, state: DeepState) -> jax.Array:
-        """Whether a weight is not finite, or the values are 10,000 times what the rewards seen could add up to."""
+        """Whether a weight is not finite, or the values reached 10,000 times what the rewards seen could add up to."""
         finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(state.learner.params)]).all()
         limit = 1e4 * horizon(self.gamma) * jnp.maximum(state.seen.reward.max() / self._unit(state), 1)
         return ~(finite & (state.learner.level < limit))
@@ -134,7 +139,7 @@ class DeepAgent(Agent, kw_only=True):
         obs = obs if state.inputs is None else state.inputs.standardize(obs)
         return self._network(state.spec).apply(params, obs, key, self._value.levels(key))
 
-    def _start(self, key: jax.Array, spec: Spec) -> tuple[Clock, Learner, ReturnRange, Moments | None, Spec]:
+    def _start(self, key: jax.Array, spec: Spec) -> dict[str, Any]:
         """The fields of a new `DeepState`."""
         self.check(spec)
         network, example = self._network(spec), (spec.zeros(2), None, self._value.levels(None))
@@ -150,7 +155,8 @@ class DeepAgent(Agent, kw_only=True):
             raise InputError("The network draws random numbers, as Dropout does. Make it deterministic.") from error
         learner = Learner(params, self._optimizer(0.0).init(params), jnp.int32(0), jnp.float32(0))
         inputs = Moments.start(spec) if self.normalize_observations else None
-        return Clock.start(), learner, ReturnRange.start(self.num_envs), inputs, spec
+        seen, seed = ReturnRange.start(self.num_envs), words(key, ())
+        return {"clock": Clock.start(), "learner": learner, "seen": seen, "inputs": inputs, "seed": seed, "spec": spec}
 
     def _observe(self, state: Any, transition: Transition) -> tuple[Any, Transition]:
         """Count a step, and give its rewards as they are learned from."""
@@ -172,7 +178,8 @@ class DeepAgent(Agent, kw_only=True):
             gradient = optax.tree.scale(shrink, gradient)
         optimizer = self._optimizer(value_at(self.learning_rate, self.progress(state)))
         change, moments = optimizer.update(gradient, learner.optimizer, learner.params)
-        return Learner(optax.apply_updates(learner.params, change), moments, learner.updates + 1, jnp.abs(q).mean())
+        level = jnp.maximum(learner.level, jnp.abs(q).mean())
+        return Learner(optax.apply_updates(learner.params, change), moments, learner.updates + 1, level)
 
 
 def check_slot(name: str, value: Any, kind: type, example: str) -> None:

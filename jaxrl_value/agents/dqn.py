@@ -69,10 +69,10 @@ class DQN(DeepAgent, kw_only=True):
         return weighted_mean(losses, batch.weight), details
 
     def init(self, key: jax.Array, spec: Spec) -> DQNState:
-        clock, learner, seen, inputs, spec = self._start(key, spec)
+        shared = self._start(key, spec)
         ring = self.replay.init(spec, self.num_envs, self.n_step)
-        target = jax.tree.map(jnp.copy, learner.params)
-        return DQNState(clock, learner, seen, inputs, spec, target, ring, jnp.float32(0))
+        target = jax.tree.map(jnp.copy, shared["learner"].params)
+        return DQNState(**shared, target=target, ring=ring, credit=jnp.float32(0))
 
     def update(self, state: DQNState, key: jax.Array, transition: Transition) -> tuple[DQNState, Info]:
         warm = ~self._warming_up(state)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxrl_value.agents.base import Info, static
 from jaxrl_value.agents.deep import DeepAgent, DeepState, Learner
 from jaxrl_value.errors import InputError, check_count, check_number
-from jaxrl_value.parts.control import repeat, select, when
+from jaxrl_value.parts.control import VALID, repeat, select, when
 from jaxrl_value.parts.exploration import best_value, one_hot
 from jaxrl_value.parts.losses import td_loss
 from jaxrl_value.parts.returns import q_lambda
@@ -59,9 +59,10 @@ class PQN(DeepAgent, kw_only=True):
     logs: ClassVar[tuple[str, ...]] = "updates", "loss"
 
     def init(self, key: jax.Array, spec: Spec) -> PQNState:
-        start, shape = self._start(key, spec), (self.rollout_steps, self.num_envs)
+        shared, shape = self._start(key, spec), (self.rollout_steps, self.num_envs)
         dtypes = np.int32, np.float32, bool, bool, np.float32, np.float32
-        return PQNState(*start, Rollout(spec.zeros(*shape), *(jnp.zeros(shape, d) for d in dtypes)), jnp.int32(0))
+        rollout = Rollout(spec.zeros(*shape), *(jnp.zeros(shape, dtype) for dtype in dtypes))
+        return PQNState(**shared, rollout=rollout, row=jnp.int32(0))
 
     def update(self, state: PQNState, key: jax.Array, transition: Transition) -> tuple[PQNState, Info]:
         acted, (state, t) = state, self._observe(state, transition)
@@ -107,7 +108,7 @@ class PQN(DeepAgent, kw_only=True):
             return 0.5 * td_loss(q, target).mean(), q
 
         def descend(learner: Learner, rows: jax.Array) -> tuple[Learner, jax.Array]:
-            batch = jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), samples)
+            batch = jax.tree.map(lambda x: x.at[rows].get(**VALID), samples)
             noise = jax.random.fold_in(key, learner.updates)
             (error, q), gradient = jax.value_and_grad(loss, has_aux=True)(learner.params, noise, *batch)
             return self._descend(state, learner, gradient, q), error

@@ -9,15 +9,13 @@ import jax.numpy as jnp
 from jaxrl_value.agents.base import Agent, AgentState, Info
 from jaxrl_value.errors import InputError, check_number
 from jaxrl_value.parts import sampling
-from jaxrl_value.parts.control import stored
+from jaxrl_value.parts.control import VALID, stored
 from jaxrl_value.parts.counters import Clock
 from jaxrl_value.parts.exploration import best_value, epsilon_greedy, sample_action
 from jaxrl_value.parts.policies import TablePolicy
 from jaxrl_value.parts.returns import discount
 from jaxrl_value.parts.schedules import PerVisit, Schedule, check_schedule, value_at
 from jaxrl_value.parts.transition import Spec, Transition
-
-_VALID: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 class TableState(AgentState):
@@ -30,8 +28,8 @@ class TableState(AgentState):
 def _at(rule: Callable[..., jax.Array], q: jax.Array, states: jax.Array, mask: jax.Array | None) -> jax.Array:
     """`rule(q[states], mask)`, worked out once for each state where the envs outnumber the states."""
     if mask is None and len(q) < len(states):
-        return stored(rule(q, None)).at[states].get(**_VALID)
-    return rule(q.at[states].get(**_VALID), mask)
+        return stored(rule(q, None)).at[states].get(**VALID)
+    return rule(q.at[states].get(**VALID), mask)
 
 
 class Tabular(Agent, kw_only=True):
@@ -100,11 +98,11 @@ class Tabular(Agent, kw_only=True):
         q, visits, scratch = state.q, state.visits, state.scratch
 
         def add(table: jax.Array, values: Any) -> jax.Array:
-            return table.at[cell].add(values, **_VALID)
+            return table.at[cell].add(values, **VALID)
 
         if q.size <= self.num_envs:  # a small table: sum the targets and their count in one pass, then move it all
             slots = jnp.zeros(q.size, jnp.complex64).at[cell[0] * q.shape[1] + cell[1]]
-            sums = slots.add(jax.lax.complex(stored(target), jnp.ones_like(target)), **_VALID).reshape(q.shape)
+            sums = slots.add(jax.lax.complex(stored(target), jnp.ones_like(target)), **VALID).reshape(q.shape)
             count = sums.imag
             visits = None if visits is None else visits + count
             q += jnp.where(count > 0, self._share(state, count, visits) * (sums.real / count - q), 0)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jaxrl_value.envs import atari, gymnax_envs, host, jumanji_envs
+from jaxrl_value.envs import atari, gymnasium_envs, gymnax_envs, jumanji_envs
 from jaxrl_value.envs.base import Env, Origin
 from jaxrl_value.envs.binned import USUAL_BOUNDS, BinnedEnv
 from jaxrl_value.envs.functions import FunctionEnv, Plain
@@ -78,7 +78,7 @@ def _adapt(source: Any, max_steps: int | None, options: dict[str, Any]) -> Env:
         _accept(lambda: None, options)
         return jumanji_envs.from_object(source, max_steps)
     if callable(source):
-        return host.from_factory(source, max_steps, **options)
+        return gymnasium_envs.from_factory(source, max_steps, **options)
     raise InputError(
         f"make_env cannot use a {type(source).__name__}. For a Gymnasium environment, pass a function that makes one."
     )
@@ -93,7 +93,7 @@ def _from_id(name: str, max_steps: int | None, options: dict[str, Any]) -> Env:
         return gymnax_envs.from_id(name, max_steps, **options)
     plain = name.removeprefix(HOST_PREFIX)
     if plain in gymnasium.registry or ":" in plain:
-        return host.from_id(plain, max_steps, **options)
+        return gymnasium_envs.from_id(plain, max_steps, **options)
     raise unknown("environment", name, [*MODELS, *gymnax_envs.names(), *gymnasium.registry])
 
 

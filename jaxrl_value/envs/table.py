@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxrl_value.envs.base import Env, Outcome, View
 from jaxrl_value.models import MDP
-from jaxrl_value.parts.control import select, stored
+from jaxrl_value.parts.control import VALID, select, stored
 from jaxrl_value.parts.sampling import choose, uniform, words
 from jaxrl_value.parts.transition import Spec
 
@@ -50,9 +50,9 @@ class TableEnv(Env, kw_only=True):
 
     def step(self, key: jax.Array, view: View, action: jax.Array) -> Outcome:
         row = view.obs * self.num_actions + action
-        outcome = choose(self.limits.at[row].get(mode="promise_in_bounds"), uniform(key, action.shape))
+        outcome = choose(self.limits.at[row].get(**VALID), uniform(key, action.shape))
         cell = stored(row * self.limits.shape[1] + outcome)
-        successor, reward = (table.at[cell].get(mode="promise_in_bounds") for table in (self.successor, self.reward))
+        successor, reward = (table.at[cell].get(**VALID) for table in (self.successor, self.reward))
         return Outcome(self._view(successor >> 1), reward, successor & 1 == 1, jnp.zeros(action.shape, bool))
 
     def restart(self, key: jax.Array, view: View, done: jax.Array) -> View:

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl_value.agents.base import Agent, Info
-from jaxrl_value.envs.base import Env, Outcome, View
+from jaxrl_value.envs.base import Env, View
 from jaxrl_value.parts.counters import Clock, Count
+from jaxrl_value.parts.sampling import fast_keys, key_of
 from jaxrl_value.parts.transition import Spec, Transition
 
 _KEYS_PER_STEP = 4
@@ -23,6 +24,12 @@ class Tally(struct.PyTreeNode):
     returns: jax.Array  # [envs]
     info: Info
 
+    def add(self, returns: jax.Array, info: Info) -> "Tally":
+        def weighted(name: str) -> jax.Array:
+            return info["updates"] * (1 if name == "updates" else jnp.where(info["updates"] > 0, info[name], 0))
+
+        return self.replace(returns=self.returns + returns, info={k: x + weighted(k) for k, x in self.info.items()})
+
 
 class TrainState(struct.PyTreeNode):
     """All that a run carries from step to step."""
@@ -35,52 +42,43 @@ class TrainState(struct.PyTreeNode):
     tally: Tally
 
     def key(self, use: int) -> jax.Array:
-        """One of this step's keys. Philox is made for keys that count up, so no step spends time on splitting."""
+        """One of this step's keys. They count up, so no step spends time on splitting."""
         count = self.stream + use
-        return jax.random.wrap_key_data(jnp.stack([count.high, count.low]), impl="philox4x32")
+        return key_of(count.high, count.low)
 
 
 def begin(agent: Agent, spec: Spec, key: jax.Array, view: View) -> TrainState:
     """The state of a run whose envs stand at `view`."""
     words = jax.random.bits(key, (4,), jnp.uint32)
-    state = agent.init(jax.random.wrap_key_data(words[2:], impl="philox4x32"), spec)
+    state = agent.init(key_of(*words[2:]), spec)
     count, zeros = jnp.zeros(agent.num_envs, jnp.int32), jnp.zeros(agent.num_envs, jnp.float32)
     info = dict.fromkeys(agent.logs, jnp.float32(0))
     return TrainState(state, view, count, zeros, Count(*words[:2]), Tally(state.clock, jnp.float32(0), zeros, info))
 
 
-def act(agent: Agent, state: TrainState) -> jax.Array:
-    return agent.act(state.agent, state.key(0), state.view.obs, state.view.mask)
-
-
-def learn(agent: Agent, state: TrainState, action: jax.Array, outcome: Outcome, view: View) -> TrainState:
-    """Learn from the outcome of `action`, and move on to `view`."""
-    after, reward, terminated, truncated = outcome
-    step = Transition(state.view.obs, action, reward, after.obs, terminated, truncated, state.view.mask, after.mask)
-    agent_state, info = agent.update(state.agent, state.key(1), step)
-    sums = {
-        name: total
-        + (info[name] if name == "updates" else jnp.where(info["updates"] > 0, info[name], 0) * info["updates"])
-        for name, total in state.tally.info.items()
-    }
+def one_step(agent: Agent, env: Env, state: TrainState) -> TrainState:
+    now = state.view
+    action = agent.act(state.agent, state.key(0), now.obs, now.mask)
+    after, reward, terminated, truncated = env.step(state.key(1), now, action)
+    if env.spec.max_steps is not None and not env.on_host:
+        truncated |= state.elapsed + 1 >= env.spec.max_steps
+    step = Transition(now.obs, action, reward, after.obs, terminated, truncated, now.mask, after.mask)
+    agent_state, info = agent.update(state.agent, state.key(2), step)
     gained = state.gained + reward
     return TrainState(
         agent=agent_state,
-        view=view,
+        view=env.restart(state.key(3), after, step.done),
         elapsed=jnp.where(step.done, 0, state.elapsed + 1),
         gained=jnp.where(step.done, 0, gained),
         stream=state.stream + _KEYS_PER_STEP,
-        tally=state.tally.replace(returns=state.tally.returns + jnp.where(step.done, gained, 0), info=sums),
+        tally=state.tally.add(jnp.where(step.done, gained, 0), info),
     )
 
 
-def one_step(agent: Agent, env: Env, state: TrainState) -> TrainState:
-    action = act(agent, state)
-    outcome = env.step(state.key(2), state.view, action)
-    if env.spec.max_steps is not None:
-        outcome = outcome._replace(truncated=outcome.truncated | (state.elapsed + 1 >= env.spec.max_steps))
-    view = env.restart(state.key(3), outcome.view, outcome.terminated | outcome.truncated)
-    return learn(agent, state, action, outcome, view)
+def abandon_episodes(state: TrainState, view: View) -> TrainState:
+    """Go on from new episodes at `view`. The unfinished ones count in no metric."""
+    tally = state.tally.replace(steps_before=state.tally.steps_before - state.elapsed.sum(-1, dtype=jnp.float32))
+    return state.replace(view=view, elapsed=0 * state.elapsed, gained=jnp.zeros_like(state.gained), tally=tally)
 
 
 def advance(agent: Agent, env: Env, state: TrainState, steps: jax.Array | int) -> TrainState:
@@ -107,8 +105,7 @@ def take_metrics(agent: Agent, state: TrainState) -> tuple[TrainState, Info]:
 
 @jax.jit
 def start(agent: Agent, env: Env, key: jax.Array) -> TrainState:
-    words = jax.random.bits(key, (2, 2), jnp.uint32)
-    for_agent, for_env = jax.random.wrap_key_data(words, impl="philox4x32")
+    for_agent, for_env = fast_keys(key, 2)
     return begin(agent, env.spec, for_agent, env.reset(for_env, agent.num_envs))
 
 

@@ -8,6 +8,9 @@ import jax.numpy as jnp
 
 T = TypeVar("T")
 
+# For `.at[]` with indices that are known to be in range, which then need no checks.
+VALID: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
 
 @jax.custom_batching.custom_vmap
 def _largest(count: jax.Array) -> jax.Array:

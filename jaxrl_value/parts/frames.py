@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl_value.parts.control import select
+from jaxrl_value.parts.control import VALID, select
 from jaxrl_value.parts.transition import PyTree, Spec, Transition, size_in_bytes
 
 _SMALL_FRAME = 32  # bytes; such a ring has room for a new episode on every step
@@ -74,7 +74,7 @@ class Frames(struct.PyTreeNode):
         rows, envs = (at + np.arange(2, dtype=np.int32)[:, None]) % self.length, np.arange(len(at), dtype=np.int32)
 
         def write(ring: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
-            return ring.at[rows, envs].set(jnp.stack([first, second]), unique_indices=True, mode="promise_in_bounds")
+            return ring.at[rows, envs].set(jnp.stack([first, second]), unique_indices=True, **VALID)
 
         kept = True if self.keeps_endings else jnp.logical_not(step.terminated)
         frames = self.replace(
@@ -100,7 +100,7 @@ class Frames(struct.PyTreeNode):
         """The observations and masks at these positions."""
 
         def take(ring: jax.Array, rows: jax.Array, envs: jax.Array) -> jax.Array:
-            return ring.at[rows % self.length, envs].get(mode="promise_in_bounds")
+            return ring.at[rows % self.length, envs].get(**VALID)
 
         def observation(ring: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
             if self.spec.frame_stack == 1:

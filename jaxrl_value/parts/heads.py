@@ -24,11 +24,13 @@ class Head:
         dueling: Separate streams for the state's value and the actions' advantages (Wang et al. 2016).
         noisy: Learned noise on the head's weights, for exploration (Fortunato et al. 2018). Evaluation has none.
         hidden: Sizes of the hidden layers of each stream.
+        hold: While acting, keep one draw of the noise for this many steps, so that exploration holds a course.
     """
 
     dueling: bool = False
     noisy: bool = False
     hidden: Sequence[int] = ()
+    hold: int = 1
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "hidden", widths(self.hidden))
@@ -36,6 +38,9 @@ class Head:
     def check(self) -> None:
         check_flag("head.dueling", self.dueling)
         check_flag("head.noisy", self.noisy)
+        check_count("head.hold", self.hold)
+        if self.hold > 1 and not self.noisy:
+            raise InputError("head.hold keeps a noisy head's noise. Set it to 1, or head.noisy to true.")
         for width in self.hidden:
             check_count("head.hidden", width)
 

@@ -5,6 +5,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxrl_value.parts.control import VALID, stored
+
 
 def td_loss(prediction: jax.Array, target: jax.Array, huber: jax.Array | float | None = None) -> jax.Array:
     """The squared error, or the Huber loss with that threshold, for each element."""
@@ -25,13 +27,13 @@ def project(points: jax.Array, probabilities: jax.Array, atoms: jax.Array) -> ja
     """
     chex.assert_equal_shape([points, probabilities])
     count = len(atoms)
-    position = jnp.clip((points - atoms[0]) * ((count - 1) / (atoms[-1] - atoms[0])), 0, count - 1).reshape(-1)
+    position = jnp.clip((points - atoms[0]) * ((count - 1) / (atoms[-1] - atoms[0])), 0, count - 1)
+    position, mass = stored((position.reshape(-1), probabilities.reshape(-1)))
     lower = jnp.minimum(position.astype(jnp.int32), count - 2)
-    mass = probabilities.reshape(-1)
     upper_share = mass * (position - lower)
     cell = lower + jnp.arange(mass.size, dtype=jnp.int32) // points.shape[-1] * count
     result = jnp.zeros(mass.size // points.shape[-1] * count, upper_share.dtype)
-    result = result.at[cell].add(mass - upper_share).at[cell + 1].add(upper_share)
+    result = result.at[cell].add(mass - upper_share, **VALID).at[cell + 1].add(upper_share, **VALID)
     return result.reshape((*points.shape[:-1], count))
 
 

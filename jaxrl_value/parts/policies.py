@@ -12,7 +12,7 @@ from jaxrl_value.parts.transition import PyTree
 from jaxrl_value.parts.values import Value
 
 
-class Policy(struct.PyTreeNode):
+class Policy(struct.PyTreeNode, eq=False):
     """Call it with one observation or a batch, and with the legal-action mask if the environment has one."""
 
     def q_values(self, obs: PyTree) -> jax.Array:
@@ -23,7 +23,7 @@ class Policy(struct.PyTreeNode):
         return greedy_action(self.q_values(obs), None if mask is None else jnp.asarray(mask, bool))
 
 
-class TablePolicy(Policy):
+class TablePolicy(Policy, eq=False):
     table: jax.Array  # [states, actions]
 
     def q_values(self, obs: PyTree) -> jax.Array:
@@ -33,7 +33,7 @@ class TablePolicy(Policy):
         return jnp.asarray(self.table).at[obs].get(mode="fill")  # NaN for a state that does not exist
 
 
-class NetworkPolicy(Policy):
+class NetworkPolicy(Policy, eq=False):
     params: PyTree
     value: Value
     unit: jax.Array  # the reward that one unit of the network's output stands for

@@ -9,6 +9,7 @@ from flax import struct
 
 from jaxrl_value.errors import InputError, check_count, check_number
 from jaxrl_value.parts import returns, sum_tree
+from jaxrl_value.parts.control import VALID, stored
 from jaxrl_value.parts.frames import Frames
 from jaxrl_value.parts.sampling import below, uniform
 from jaxrl_value.parts.schedules import Linear, Progress, Schedule, check_schedule, value_at
@@ -112,10 +113,11 @@ class UniformReplay(struct.PyTreeNode):
     ) -> Batch:
         """Draw windows from a ring that is `ready`. `progress` is for schedules, which start without it."""
         index, weight = self._draw(ring, key, batch_size, progress or Progress())
+        index = stored(index)
         rows, num_envs = ring.steps.action.shape
         env, ahead = index % num_envs, np.arange(ring.n_step, dtype=np.int32)[:, None]
         cells = (index + ahead * num_envs) % (rows * num_envs)
-        window = jax.tree.map(lambda x: x.reshape(-1).at[cells].get(mode="promise_in_bounds"), ring.steps)
+        window = jax.tree.map(lambda x: x.reshape(-1).at[cells].get(**VALID), ring.steps)
         at, age = window.frame[0], window.age[0].astype(jnp.int32)
         # A window also stops where the next step does not start from this one's successor.
         joined = ring.frames.follows(at, window.frame[1:], ahead[1:])

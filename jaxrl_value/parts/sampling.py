@@ -15,6 +15,16 @@ from jaxrl_value.parts.control import stored
 _WRITTEN_OUT = 8
 
 
+def key_of(high: jax.Array, low: jax.Array) -> jax.Array:
+    """The Philox key of two words. Philox is quick on every platform, and is made for keys that merely count up."""
+    return jax.random.wrap_key_data(jnp.stack([high, low], -1), impl="philox4x32")
+
+
+def fast_keys(key: jax.Array, count: int) -> jax.Array:
+    """Philox keys from a key of any kind."""
+    return key_of(*jax.random.bits(key, (2, count), jnp.uint32))
+
+
 def _mix(x: jax.Array) -> jax.Array:
     """A bijection of 32-bit words in which each input bit flips half of the output (Wellons' lowbias32 constants)."""
     x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)

@@ -17,7 +17,9 @@ class Moments(struct.PyTreeNode):
     def start(cls, spec: Spec) -> "Moments":
         def zeros() -> tuple[jax.Array | None, ...]:
             floats = (jnp.issubdtype(x.dtype, jnp.floating) for x in spec.leaves)
-            return tuple(jnp.zeros(x.shape, jnp.float32) if f else None for x, f in zip(spec.leaves, floats, strict=True))
+            return tuple(
+                jnp.zeros(x.shape, jnp.float32) if f else None for x, f in zip(spec.leaves, floats, strict=True)
+            )
 
         return cls(zeros(), zeros())
 
@@ -30,7 +32,9 @@ class Moments(struct.PyTreeNode):
             return mean + shift, (1 - share) * (variance + shift**2) + share * jnp.square(gap - shift).mean(0)
 
         parts = zip(jax.tree.leaves(obs), self.mean, self.variance, strict=True)
-        return Moments(*zip(*((None, None) if m is None or v is None else merge(x, m, v) for x, m, v in parts), strict=True))
+        return Moments(
+            *zip(*((None, None) if m is None or v is None else merge(x, m, v) for x, m, v in parts), strict=True)
+        )
 
     def standardize(self, obs: PyTree) -> PyTree:
         """In standard deviations from the mean, at most ten."""

@@ -7,7 +7,8 @@ is always summed afresh from its children, so rounding cannot build up and repea
 import jax
 import jax.numpy as jnp
 
-from jaxrl_value.parts.sampling import choose, largest, thresholds
+from jaxrl_value.parts.control import VALID, stored
+from jaxrl_value.parts.sampling import choose, thresholds
 
 Tree = tuple[jax.Array, ...]
 WIDTH = 16
@@ -32,8 +33,8 @@ def put(tree: Tree, index: jax.Array, weight: jax.Array) -> Tree:
     levels = []
     for level in tree:
         index, child = index >> 4, index & (WIDTH - 1)
-        levels.append(level.at[index, child].set(weight, mode="promise_in_bounds"))
-        weight = levels[-1].at[index].get(mode="promise_in_bounds").sum(-1)
+        levels.append(level.at[index, child].set(weight, **VALID))
+        weight = levels[-1].at[index].get(**VALID).sum(-1)
     return tuple(levels)
 
 
@@ -41,7 +42,8 @@ def find(tree: Tree, share: jax.Array) -> jax.Array:
     """The leaf at each `share`, in [0, 1], of the total weight. Never a leaf of weight 0, unless all are."""
     index, point = jnp.zeros(share.shape, jnp.int32), share * total(tree)
     for level in reversed(tree):
-        limits = thresholds(level.at[index].get(mode="promise_in_bounds"))
-        index = index * WIDTH + choose(limits, point)
-        point -= largest(jnp.where(limits <= point[..., None], limits, 0))
+        limits = thresholds(level.at[index].get(**VALID))
+        child = stored(choose(limits, point))
+        index = index * WIDTH + child
+        point = stored(point - jnp.take_along_axis(limits, child[:, None], 1, **VALID)[:, 0])
     return index

@@ -76,6 +76,10 @@ class Spec:
         return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), obs, self.obs)
 
 
+def shapes(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
 def size_in_bytes(tree: PyTree) -> int:
     """The memory that a tree of arrays, or of their shapes, takes."""
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))

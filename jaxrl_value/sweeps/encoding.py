@@ -28,7 +28,8 @@ from jaxrl_value.parts.scaling import Moments
 
 FORMAT = 1
 _CLASSES = COMPONENTS | {
-    kind.__name__: kind for kind in (QNetwork, NetworkPolicy, TablePolicy, Moments, MDP, Grid, *(k for k, _ in RECIPES.values()))
+    kind.__name__: kind
+    for kind in (QNetwork, NetworkPolicy, TablePolicy, Moments, MDP, Grid, *(k for k, _ in RECIPES.values()))
 }
 
 

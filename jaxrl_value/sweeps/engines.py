@@ -1,4 +1,4 @@
-"""Engines take a group of runs through the loop: whole stretches in one compiled call, or step by step on the host."""
+"""An engine is the compiled programs that start, advance and finish a group of runs."""
 
 import concurrent.futures
 import contextlib
@@ -11,16 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_value.agents.base import Agent
-from jaxrl_value.envs.base import Env, Outcome, View
-from jaxrl_value.envs.host import Episodes, HostEnv
+from jaxrl_value.envs.base import Env, View
+from jaxrl_value.envs.host import HostEnv
 from jaxrl_value.loop import core
 from jaxrl_value.parts.control import select
-from jaxrl_value.parts.transition import PyTree
-from jaxrl_value.sweeps.programs import Layout, grouped, shapes
+from jaxrl_value.parts.transition import PyTree, shapes
+from jaxrl_value.sweeps.programs import Layout, grouped
 
 Numbers = tuple[list[Any], list[Any]]
-# (state, steps, whether to take the metrics) -> (state, metrics)
-Advance = Callable[[core.TrainState, int, bool], tuple[core.TrainState, dict[str, jax.Array]]]
+# (steps, whether to take the metrics) -> (state, metrics)
+Advance = Callable[[int, bool], tuple[core.TrainState, dict[str, jax.Array]]]
 
 
 def _start(agent: Agent, env: Env, seed: jax.Array) -> core.TrainState:
@@ -28,27 +28,17 @@ def _start(agent: Agent, env: Env, seed: jax.Array) -> core.TrainState:
     if not env.on_host:
         return core.start(agent, env, key)
     mask = jnp.ones((agent.num_envs, env.num_actions), bool) if env.spec.masked else None
-    return core.begin(agent, env.spec, key, View(env.spec.zeros(agent.num_envs), mask, None))
+    return core.begin(agent, env.spec, key, View(env.spec.zeros(agent.num_envs), mask, jnp.int32(0)))
 
 
 def _advance(agent: Agent, env: Env, state: core.TrainState, steps: jax.Array, log: jax.Array) -> Any:
-    state = state if env.on_host else core.advance(agent, env, state, steps)
+    state = core.advance(agent, env, state, steps)
     logged, metrics = core.take_metrics(agent, state)
     return state.replace(tally=select(log, logged.tally, state.tally)), metrics
 
 
 def _finish(agent: Agent, env: Env, state: core.TrainState) -> Any:
     return agent.policy(state.agent), agent.diverged(state.agent)
-
-
-def _host_step(agent: Agent, env: Env, state: core.TrainState, action: jax.Array, outcome: Outcome, view: View) -> Any:
-    state = core.learn(agent, state, action, outcome, view)
-    return state, core.act(agent, state)
-
-
-def _host_act(agent: Agent, env: Env, state: core.TrainState, view: View) -> Any:
-    state = state.replace(view=view, elapsed=jnp.zeros_like(state.elapsed), gained=jnp.zeros_like(state.gained))
-    return state, core.act(agent, state)
 
 
 @functools.lru_cache(maxsize=256)
@@ -89,60 +79,35 @@ class Engine:
 
     @contextlib.contextmanager
     def running(self, numbers: Numbers, env: Env, state: core.TrainState) -> Iterator[Advance]:
-        yield lambda state, steps, log: self._advance(*numbers, state, np.int32(steps), np.bool_(log))
+        """Hold a group's state, which each call moves on in place.
 
+        On the host, new episodes start here, also when a run resumes: those envs' own state cannot be saved.
+        """
+        with contextlib.ExitStack() as held:
+            link = None
+            if isinstance(env, HostEnv):
+                link = held.enter_context(env.open(state.elapsed.shape[1], int(np.array(state.stream.low)[0]) % 2**30))
+                state = core.abandon_episodes(state, jax.tree.map(lambda x: np.array(x)[None], link.view))
+                state = jax.device_put(state, self.layout.sharding(True))
 
-class HostEngine(Engine):
-    """One run at a time. Each step is one compiled call that learns from the last action and chooses the next."""
+            def advance(steps: int, log: bool) -> tuple[core.TrainState, dict[str, jax.Array]]:
+                nonlocal state
+                state, metrics = self._advance(*numbers, state, np.int32(steps), np.bool_(log))
+                jax.block_until_ready(metrics)
+                if link:
+                    link.check()
+                return state, metrics
 
-    def __init__(self, layout: Layout, numbers: Numbers, state: core.TrainState) -> None:
-        super().__init__(layout, numbers, state)
-        structure, view = jax.tree.structure(state), shapes(state.view)
-        flags, actions = (jax.ShapeDtypeStruct(state.elapsed.shape, dtype) for dtype in (bool, np.int32))
-        outcome = Outcome(view, shapes(state.gained), flags, flags)  # type: ignore[arg-type]
-
-        def compile_flat(function: Callable[..., Any], *example: Any) -> Any:
-            """On lists of arrays, as comparing the state's structure would cost more than a small step does."""
-
-            def flat(shared: list[Any], leaves: list[Any], *inputs: Any) -> Any:
-                state, action = function(
-                    *layout.setting(shared, []), structure.unflatten(x[0] for x in leaves), *inputs
-                )
-                return [x[None] for x in jax.tree.leaves(state)], action
-
-            jitted = jax.jit(flat, donate_argnums=1, compiler_options=dict(layout.options))
-            return jitted.lower(numbers[0], jax.tree.leaves(self.shapes), *example).compile()
-
-        self._act, self._step = compile_flat(_host_act, view), compile_flat(_host_step, actions, outcome, view)
-
-    @contextlib.contextmanager
-    def running(self, numbers: Numbers, env: Env, state: core.TrainState) -> Iterator[Advance]:
-        """The envs start new episodes, also when a run resumes: their own state cannot be saved."""
-        assert isinstance(env, HostEnv)
-        seed = int(np.asarray(state.stream.low)[0]) % 2**30
-        action = None
-
-        def advance(state: core.TrainState, steps: int, log: bool) -> Any:
-            nonlocal action
-            leaves, structure = jax.tree.flatten(state)
-            if action is None:
-                leaves, action = self._act(numbers[0], leaves, episodes.view)
-            for _ in range(steps):
-                outcome = episodes.step(np.asarray(action))
-                leaves, action = self._step(numbers[0], leaves, action, outcome, episodes.view)
-            return self._advance(*numbers, structure.unflatten(leaves), np.int32(0), np.bool_(log))
-
-        with contextlib.closing(Episodes(env, state.elapsed.shape[1], seed)) as episodes:
             yield advance
 
 
 _ENGINES: dict[Any, Engine] = {}
 
 
-def engine_for(layout: Layout, numbers: Numbers, state: core.TrainState, on_host: bool) -> Engine:
+def engine_for(layout: Layout, numbers: Numbers, state: core.TrainState) -> Engine:
     """The engine for a layout, compiled once per process. `state` holds one run's shapes."""
     key = layout, tuple(jax.tree.leaves(shapes(numbers))), jax.config.jax_enable_x64  # type: ignore[attr-defined]
-    engine = _ENGINES.pop(key, None) or (HostEngine if on_host else Engine)(layout, numbers, state)
+    engine = _ENGINES.pop(key, None) or Engine(layout, numbers, state)
     _ENGINES[key] = engine
     if len(_ENGINES) > 64:
         del _ENGINES[next(iter(_ENGINES))]

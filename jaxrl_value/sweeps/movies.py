@@ -11,8 +11,7 @@ import numpy as np
 
 from jaxrl_value.envs.base import Env, View
 from jaxrl_value.envs.binned import BinnedEnv
-from jaxrl_value.envs.host import Episodes, HostEnv
-from jaxrl_value.loop.evaluation import greedy
+from jaxrl_value.envs.host import HostEnv
 from jaxrl_value.parts.policies import Policy
 
 _SIDE = 320  # pixels
@@ -35,21 +34,21 @@ def write_gif(policy: Policy, env: Env, path: str | os.PathLike[str], seed: int,
 def _episode(policy: Policy, env: Env, seed: int) -> Iterator[tuple[View, float]]:
     keys = (jax.random.fold_in(jax.random.key(seed), i) for i in itertools.count())
     with contextlib.ExitStack() as held:
-        running = held.enter_context(contextlib.closing(Episodes(env, 1, seed))) if isinstance(env, HostEnv) else None
-        view, step = running.view if running else env.reset(next(keys), 1), jax.jit(type(env).step)
+        link = held.enter_context(env.open(1, seed)) if isinstance(env, HostEnv) else None
+        view, step = link.view if link else env.reset(next(keys), 1), jax.jit(type(env).step)
+        act = jax.jit(policy)
         yield _first(view), 0.0
         for _ in itertools.islice(itertools.count(), env.spec.max_steps):
-            action = greedy(policy, view.obs, view.mask)
-            view, reward, terminated, truncated = (
-                running.step(np.asarray(action)) if running else step(env, next(keys), view, action)
-            )
+            action = act(view.obs, view.mask)
+            outcome = link.episodes.step(np.asarray(action)) if link else step(env, next(keys), view, action)
+            view, reward, terminated, truncated = outcome
             yield _first(view), float(reward[0])
             if terminated[0] or truncated[0]:
                 return
 
 
 def _first(view: View) -> View:
-    return jax.tree.map(lambda x: x[0], view)
+    return jax.tree.map(lambda x: x[0] if x.ndim else x, view)
 
 
 def _painter(env: Env, views: tuple[View, ...]) -> Callable[[View], np.ndarray]:

@@ -35,10 +35,6 @@ def signature(agent: Agent, env: Env) -> Any:
     return structure, tuple((x.shape, x.dtype) for x in leaves)
 
 
-def shapes(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
-
-
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """How a group of `size` runs lies on `devices`. Numbers that no run varies are passed once."""

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_value.agents.base import Agent
@@ -14,6 +13,7 @@ from jaxrl_value.errors import InputError
 from jaxrl_value.loop.evaluation import evaluate
 from jaxrl_value.models import MDP, evaluate_policy, solve
 from jaxrl_value.parts.policies import Policy
+from jaxrl_value.parts.sampling import key_of
 from jaxrl_value.sweeps.plan import Setting
 from jaxrl_value.sweeps.programs import Layout, grouped, local_devices
 
@@ -25,26 +25,19 @@ def row(policies: Policy, i: int | slice) -> Policy:
     return jax.tree.map(lambda x: x[i], policies)
 
 
-def _key(seeds: jax.Array) -> jax.Array:
-    """Evaluation draws from another generator than training, so the two never share a number."""
-    return jax.random.wrap_key_data(seeds, impl="philox4x32")
-
-
 @functools.cache
 def _player(episodes: int) -> Callable[..., jax.Array]:
     def greedy_returns(agent: Agent, env: Env, own: Any) -> jax.Array:
-        return evaluate(own[0], env, _key(own[1]), episodes)
+        return evaluate(own[0], env, key_of(*own[1]), episodes)
 
     return greedy_returns
 
 
 def play(policies: Policy, envs: Sequence[Env], seeds: Sequence[int], episodes: int, salt: int = 0) -> np.ndarray:
     """Greedy returns [runs, episodes] of a group's policies, each in its own env."""
-    keys = np.array([(salt, seed) for seed in seeds], np.uint32)
+    keys = np.array([(salt, seed) for seed in seeds], np.uint32)  # another generator than training starts from
     if envs[0].on_host:
-        return np.stack(
-            [evaluate(row(policies, i), env, _key(jnp.array(keys[i])), episodes) for i, env in enumerate(envs)]
-        )
+        return np.stack([evaluate(row(policies, i), env, key_of(*keys[i]), episodes) for i, env in enumerate(envs)])
     nobody = Agent()
     size = min(len(envs), max(2**16 // episodes, 1))
     layout = Layout.of([(nobody, env) for env in {id(env): env for env in envs}.values()], size, local_devices())

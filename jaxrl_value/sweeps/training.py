@@ -127,7 +127,7 @@ class Program:
         settings = [(self.sweep.settings[i].agent, self.sweep.settings[i].env) for i in self.indices]
         one_core = groups > 1 or self.first.agent.work(self.state.agent) < capacity.SHARED_WORK
         layout = Layout.of(settings, size, self.devices, one_core)
-        return engine_for(layout, layout.numbers(settings[:1]), self.state, self.first.env.on_host)
+        return engine_for(layout, layout.numbers(settings[:1]), self.state)
 
 
 def _programs(sweep: Sweep) -> list[Program]:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxrl_value.sweeps import checkpoints, scoring
@@ -53,8 +52,7 @@ class Worker:
             while done < marks[-1]:
                 mark, began = marks[len(history)], time.monotonic()
                 steps = min(cycles * agent.cycle, mark - done)
-                state, metrics = advance(state, steps, done + steps == mark)
-                jax.block_until_ready(metrics)
+                state, metrics = advance(steps, done + steps == mark)
                 took = time.monotonic() - began
                 done, seconds = done + steps, seconds + took
                 cycles = max(1, min(int(steps / agent.cycle * _CALL_SECONDS / (took + 1e-6)), 8 * cycles, 2**20))

@@ -57,7 +57,7 @@ def test_the_target_network_gets_no_gradient_and_weights_count(backup):
         lambda target: agent.loss(state.learner.params, state.replace(target=target), KEY, batch), has_aux=True
     )(state.target)
     assert optax.tree.norm(gradient) == 0
-    assert loss == pytest.approx(np.mean(batch.weight * details["priority"] ** 2), rel=1e-5)
+    assert loss == pytest.approx(float(np.mean(batch.weight * details["priority"] ** 2)), rel=1e-5)
 
 
 def test_online_and_target_noise_differ():
@@ -67,6 +67,25 @@ def test_online_and_target_noise_differ():
     batch = batch._replace(action=greedy, next_obs=batch.obs, reward=jnp.zeros(2), discount=jnp.ones(2))
     errors = jax.vmap(lambda key: agent.loss(state.target, state, key, batch)[1]["priority"])(jax.random.split(KEY, 50))
     assert errors.min() > 0
+
+
+def test_held_noise_lasts_its_steps():
+    agent = jv.DQN(**TINY, head=jv.Head(noisy=True, hold=3), epsilon=0.0, learning_rate=0.0)
+    state, seen = agent.init(KEY, jv.Spec.of(0, 20, num_states=30)), []
+    for key in jax.random.split(KEY, 9):
+        seen.append(tuple(agent.act(state, key, jnp.arange(30)).tolist()))
+        state = state.replace(clock=state.clock.tick(jnp.zeros(1, bool)))
+    assert [seen.index(actions) for actions in seen] == [0, 0, 0, 3, 3, 3, 6, 6, 6]
+
+
+def test_observations_are_standardized_by_all_seen():
+    agent = jv.DQN(**TINY, num_envs=4, normalize_observations=True)
+    obs = np.random.default_rng(0).normal([1000, 0, 7], [1, 1e-3, 0], (20, 4, 3)).astype(np.float32)
+    state, update = agent.init(KEY, jv.Spec.of(obs[0, 0], 2)), jax.jit(agent.update)
+    for batch in obs:
+        state, _ = update(state, KEY, step(batch, batch))
+    scaled = state.inputs.standardize(obs).reshape(-1, 3)
+    assert_allclose([scaled.mean(0), scaled.std(0)], [[0, 0, 0], [1, 1, 0]], atol=0.01)
 
 
 def test_updates_set_priorities():

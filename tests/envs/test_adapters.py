@@ -1,5 +1,7 @@
 """Each way in for an environment keeps endings, time limits and true successors apart."""
 
+import contextlib
+
 import gymnasium
 import gymnax
 import jax
@@ -15,7 +17,7 @@ from scipy import stats
 
 import jaxrl_value as jv
 from jaxrl_value.envs import gymnax_envs
-from jaxrl_value.envs.host import Episodes
+from jaxrl_value.loop import core
 from tests.support import KEY, Counter, small
 
 
@@ -86,7 +88,9 @@ COUNTERS = {
 
 def stored(env):
     agent = jv.DQN(network=jv.MLP(()), num_envs=2, gamma=0.5, batch_size=1)
-    ring = jv.train_step(agent, env, jv.init(agent, env, KEY), 10)[0].agent.ring
+    with env.open(2, 0) if env.on_host else contextlib.nullcontext() as link:
+        state = core.begin(agent, env.spec, KEY, link.view) if link else jv.init(agent, env, KEY)
+        ring = jax.block_until_ready(jv.train_step(agent, env, state, 10))[0].agent.ring
     batch = jax.jit(lambda ring: agent.replay.sample(ring, KEY, 200, 0.5))(ring)
     columns = (np.ravel(x).tolist() for x in jax.tree.leaves((batch.obs, batch.next_obs, batch.discount)))
     return set(zip(*columns, strict=True))
@@ -110,12 +114,12 @@ def test_the_meaning_of_done_is_never_guessed(kind):
 
 @pytest.mark.parametrize("options", [{}, {"processes": True}])
 def test_the_successor_at_a_reset_on_the_host(options):
-    running, seen = Episodes(jv.make_env(Counter, max_steps=3, **options), 2, 0), []
-    for _ in range(7):
-        before, outcome = running.view.obs, running.step(np.zeros(2, int))
-        seen.append((before[0, 0], outcome.view.obs[0, 0], outcome.terminated[0], outcome.truncated[0]))
-    running.close()
-    assert seen == ([(0, 1, False, False), (1, 2, False, False), (2, 3, False, True)] * 3)[:7]
+    assert stored(jv.make_env(Counter, max_steps=3, **options)) == {(0, 1, 0.5), (1, 2, 0.5), (2, 3, 0.5)}
+
+
+def test_the_callback_that_other_platforms_use(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert stored(jv.make_env(Counter, max_steps=2)) == {(0, 1, 0.5), (1, 2, 0.5)}
 
 
 @pytest.mark.parametrize("name", ["gymnax", "five values", "functions"])

@@ -4,14 +4,15 @@ import sys
 
 import gymnasium
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_value as jv
-from jaxrl_value.envs.host import Episodes
-from tests.support import KEY, loop_world, small
+from jaxrl_value.envs.episodes import Episodes
+from tests.support import KEY, Counter, loop_world, small
 
 
 class HostLoopWorld(gymnasium.Env):
@@ -75,7 +76,7 @@ def test_learns_from_stacked_pixels():
     assert isinstance(agent.network, jv.NatureCNN) and env.spec.frame_stack == 4
     runs = jv.train(agent.replace(reward_clip=1.0, normalize_returns=False), env)
     assert (runs.evaluate(16) == 5).all()
-    assert_allclose(runs.q_values(Episodes(env, 4, 0).view.obs), 0.5, atol=0.15)
+    assert_allclose(runs.q_values(Episodes(env.vector(4), env.spec, 0).view.obs), 0.5, atol=0.15)
 
 
 def test_dicts_and_tuples_from_gymnasium():
@@ -87,7 +88,7 @@ def test_dicts_and_tuples_from_gymnasium():
 
 def test_replay_rebuilds_the_stacks_that_ale_gives():
     env, replay = jv.make_env("ALE/Pong-v5", max_steps=9), jv.UniformReplay(100)
-    running, ring, steps, add = Episodes(env, 1, 0), replay.init(env.spec), [], jax.jit(replay.add)
+    running, ring, steps, add = Episodes(env.vector(1), env.spec, 0), replay.init(env.spec), [], jax.jit(replay.add)
     for t in range(25):
         obs, outcome = running.view.obs, running.step(np.array([t % 6]))
         steps.append(jv.Transition(obs, np.array([t]), outcome.reward, outcome.view.obs, *outcome[2:]))
@@ -109,6 +110,29 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "ale_py.vector_env", None)
     with pytest.raises(jv.InputError, match=r"pip install '\.\[atari\]'"):
         jv.make_env("ALE/Pong-v5")
+
+
+class Faulty(Counter):
+    def step(self, action):
+        if self.count[0] == 30:
+            raise ZeroDivisionError("the simulator broke")
+        return super().step(action)
+
+
+def test_an_error_in_the_env_reaches_the_caller_as_it_is():
+    with pytest.raises(ZeroDivisionError, match="the simulator broke"):
+        jv.train(jv.DQN(network=jv.MLP(())), jv.make_env(Faulty), seeds=2)
+
+
+class UsesJax(Counter):
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, float((jnp.ones((300, 300)) @ jnp.ones((300, 300))).mean()), *rest
+
+
+def test_an_env_may_itself_call_jax():
+    agent = jv.DQN(network=jv.MLP((256, 256)), total_steps=60, warmup_steps=0)
+    assert (jv.train(agent, jv.make_env(UsesJax, max_steps=2), seeds=4).evaluate(2) == 600).all()
 
 
 def test_a_host_env_cannot_be_jitted():
