@@ -10,7 +10,7 @@ import numpy as np
 from jaxrl_value.agents.base import Info, static
 from jaxrl_value.agents.deep import DeepAgent, DeepState, Learner
 from jaxrl_value.errors import InputError, check_count, check_number
-from jaxrl_value.parts.control import VALID, repeat, select, when
+from jaxrl_value.parts.control import VALID, when
 from jaxrl_value.parts.exploration import best_value, one_hot
 from jaxrl_value.parts.losses import td_loss
 from jaxrl_value.parts.returns import q_lambda
@@ -79,11 +79,7 @@ class PQN(DeepAgent, kw_only=True):
             Rollout(t.obs, t.action, t.reward, t.terminated, t.truncated, value, final),
         )
         state = state.replace(rollout=rollout, row=(state.row + 1) % self.rollout_steps)
-        learner, loss = repeat(
-            full,
-            lambda _, active, old: select(active, self._fit(state, old[0], key), old),
-            (state.learner, jnp.float32(jnp.nan)),
-        )
+        learner, loss = when(full, lambda old: self._fit(state, old[0], key), (state.learner, jnp.float32(jnp.nan)))
         return state.replace(learner=learner), {
             "updates": jnp.float32(full * self.epochs * self.minibatches),
             "loss": loss,

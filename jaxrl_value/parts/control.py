@@ -43,18 +43,28 @@ def repeat(count: jax.Array, body: Callable[[jax.Array, jax.Array, T], T], carry
 
 def when(condition: jax.Array, change: Callable[[T], T], value: T) -> T:
     """`change(value)` if `condition`, else `value`. Under `vmap` the work is skipped unless some run needs it."""
-    return jax.lax.cond(_largest(condition), lambda old: select(condition, change(old), old), lambda old: old, value)
+    return repeat(condition, lambda _, active, old: select(active, change(old), old), value)
 
 
-def stored(value: T) -> T:
-    """`value`, computed once into memory on the CPU.
+def apart(compute: Callable[[], T]) -> T:
+    """`compute()`, which on the CPU runs once and leaves its result in memory.
 
     XLA's CPU backend otherwise folds a computation into each look-up that reads it, and redoes it there one element
     at a time. It drops `optimization_barrier` before it does so, but it cannot fold across a conditional.
     """
 
-    def through_conditional(x: T) -> T:
+    def in_conditional() -> T:
         always = jax.lax.optimization_barrier(jnp.int32(1))
-        return jax.lax.switch(always, [lambda x: jax.tree.map(jnp.zeros_like, x), lambda x: x], x)
+        return jax.lax.switch(always, [lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(compute)), compute])
 
-    return jax.lax.platform_dependent(value, cpu=through_conditional, default=lambda x: x)
+    return jax.lax.platform_dependent(cpu=in_conditional, default=compute)
+
+
+def stored(value: T) -> T:
+    """`value`, computed once; see `apart`."""
+    return apart(lambda: value)
+
+
+def look_up(table: jax.Array, index: Any) -> jax.Array:
+    """`table[index]`, for indices that are in range; see `apart`."""
+    return apart(lambda: table.at[index].get(**VALID))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl_value.parts.control import VALID, select
+from jaxrl_value.parts.control import VALID, look_up, select
 from jaxrl_value.parts.transition import PyTree, Spec, Transition, size_in_bytes
 
 _SMALL_FRAME = 32  # bytes; such a ring has room for a new episode on every step
@@ -100,15 +100,15 @@ class Frames(struct.PyTreeNode):
         """The observations and masks at these positions."""
 
         def take(ring: jax.Array, rows: jax.Array, envs: jax.Array) -> jax.Array:
-            return ring.at[rows % self.length, envs].get(**VALID)
+            return look_up(ring, (rows % self.length, envs))
 
         def observation(ring: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
             if self.spec.frame_stack == 1:
                 return _unpack(take(ring, at, env), like.shape, like.dtype)
             back = np.arange(self.spec.frame_stack, dtype=np.int32)[::-1]
-            stack = take(ring, at[:, None] - jnp.minimum(back, age[:, None]), env[:, None])
+            stack = take(ring, at[..., None] - jnp.minimum(back, age[..., None]), env[..., None])
             if self.spec.zero_padded:
-                stack = select(back <= age[:, None], stack, jnp.zeros_like(stack))
+                stack = select(back <= age[..., None], stack, jnp.zeros_like(stack))
             return _unpack(stack, like.shape[1:], like.dtype)
 
         obs, masks = self.data

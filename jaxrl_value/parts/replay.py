@@ -1,5 +1,6 @@
 """The replay slot: a fixed-size ring of [time, env] arrays, and the ways to draw from it."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ from flax import struct
 
 from jaxrl_value.errors import InputError, check_count, check_number
 from jaxrl_value.parts import returns, sum_tree
-from jaxrl_value.parts.control import VALID, stored
+from jaxrl_value.parts.control import look_up, stored
 from jaxrl_value.parts.frames import Frames
 from jaxrl_value.parts.sampling import below, uniform
 from jaxrl_value.parts.schedules import Linear, Progress, Schedule, check_schedule, value_at
@@ -43,6 +44,19 @@ class Steps(NamedTuple):
     frame: jax.Array
     age: jax.Array
 
+    def packed(self) -> jax.Array:
+        """As four words on the last axis, so that one write stores a step and one look-up reads it."""
+        action, frame, age, terminated, truncated = (
+            jnp.asarray(x, jnp.int32) for x in (self.action, self.frame, self.age, self.terminated, self.truncated)
+        )
+        reward = jnp.asarray(self.reward, jnp.float32).view(jnp.int32)
+        return jnp.stack([action, reward, frame, 4 * age + 2 * truncated + terminated], -1)
+
+    @classmethod
+    def unpacked(cls, words: jax.Array) -> "Steps":
+        action, reward, frame, rest = jnp.unstack(words, axis=-1)
+        return cls(action, reward.view(jnp.float32), rest & 1 != 0, rest & 2 != 0, frame, rest >> 2)
+
 
 class Priorities(NamedTuple):
     tree: sum_tree.Tree  # of priority^α
@@ -52,7 +66,7 @@ class Priorities(NamedTuple):
 class Ring(struct.PyTreeNode):
     """A replay buffer's contents."""
 
-    steps: Steps  # [rows, envs]
+    words: jax.Array  # [rows, envs, 4]: packed steps
     frames: Frames
     cursor: jax.Array  # the row to write next
     filled: jax.Array  # rows
@@ -60,9 +74,14 @@ class Ring(struct.PyTreeNode):
     n_step: int = struct.field(pytree_node=False)
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """(rows, envs)"""
+        return self.words.shape[-3:-1]
+
+    @property
     def size(self) -> jax.Array:
         """The number of transitions held."""
-        return self.filled * self.steps.action.shape[-1]
+        return self.filled * self.shape[1]
 
     @property
     def ready(self) -> jax.Array:
@@ -90,23 +109,19 @@ class UniformReplay(struct.PyTreeNode):
         """An empty ring, from which windows of `n_step` steps will be drawn."""
         self.check(num_envs, n_step)
         rows = self.rows(num_envs)
-        dtypes = np.int32, np.float32, bool, bool, np.int32, np.uint8
-        steps = Steps(*(jnp.zeros((rows, num_envs), dtype) for dtype in dtypes))
-        return Ring(steps, Frames.init(spec, rows, num_envs), jnp.int32(0), jnp.int32(0), None, n_step)
+        words = jnp.zeros((rows, num_envs, 4), jnp.int32)
+        return Ring(words, Frames.init(spec, rows, num_envs), jnp.int32(0), jnp.int32(0), None, n_step)
 
     def add(self, ring: Ring, step: Transition) -> Ring:
         """Store one step of every env, over the oldest if the ring is full."""
-        rows, num_envs = ring.steps.action.shape
+        rows, num_envs = ring.shape
         if jnp.shape(step.action) != (num_envs,):
             raise ValueError(f"This ring takes one step of {num_envs} envs; got actions {jnp.shape(step.action)}.")
         frames, at, age = ring.frames.add(step)
         row = Steps(step.action, step.reward, step.terminated, step.truncated, at, age)
-
-        def write(old: jax.Array, new: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_update_index_in_dim(old, jnp.asarray(new, old.dtype), ring.cursor, 0)
-
-        steps, filled = jax.tree.map(write, ring.steps, row), jnp.minimum(ring.filled + 1, rows)
-        return ring.replace(steps=steps, frames=frames, cursor=(ring.cursor + 1) % rows, filled=filled)
+        words = jax.lax.dynamic_update_index_in_dim(ring.words, row.packed(), ring.cursor, 0)
+        filled = jnp.minimum(ring.filled + 1, rows)
+        return ring.replace(words=words, frames=frames, cursor=(ring.cursor + 1) % rows, filled=filled)
 
     def sample(
         self, ring: Ring, key: jax.Array, batch_size: int, gamma: float = 1.0, progress: Progress | None = None
@@ -114,17 +129,18 @@ class UniformReplay(struct.PyTreeNode):
         """Draw windows from a ring that is `ready`. `progress` is for schedules, which start without it."""
         index, weight = self._draw(ring, key, batch_size, progress or Progress())
         index = stored(index)
-        rows, num_envs = ring.steps.action.shape
+        rows, num_envs = ring.shape
         env, ahead = index % num_envs, np.arange(ring.n_step, dtype=np.int32)[:, None]
-        cells = (index + ahead * num_envs) % (rows * num_envs)
-        window = jax.tree.map(lambda x: x.reshape(-1).at[cells].get(**VALID), ring.steps)
-        at, age = window.frame[0], window.age[0].astype(jnp.int32)
+        cells = (index // num_envs + ahead) % rows, env
+        window = Steps.unpacked(look_up(ring.words, cells))
+        at, age = window.frame[0], window.age[0]
         # A window also stops where the next step does not start from this one's successor.
         joined = ring.frames.follows(at, window.frame[1:], ahead[1:])
         cut = window.truncated | ~jnp.concatenate([joined, jnp.ones((1, batch_size), bool)])
         reward, discount, last = returns.n_step(window.reward, window.terminated, cut, gamma)
-        obs, mask = ring.frames.read(at, age, env)
-        next_obs, next_mask = ring.frames.read(at + last + 1, age + last + 1, env)
+        later = jnp.stack([jnp.zeros_like(last), last + 1])
+        both = ring.frames.read(at + later, age + later, env)
+        (obs, mask), (next_obs, next_mask) = (jax.tree.map(lambda x, i=i: x[i], both) for i in range(2))
         weight = weight * ring.frames.holds(at, env)
         return Batch(obs, window.action[0], reward, discount, next_obs, mask, next_mask, weight, index)
 
@@ -133,7 +149,7 @@ class UniformReplay(struct.PyTreeNode):
         return ring
 
     def _draw(self, ring: Ring, key: jax.Array, batch_size: int, progress: Progress) -> tuple[jax.Array, jax.Array]:
-        rows, num_envs = ring.steps.action.shape
+        rows, num_envs = ring.shape
         oldest = (ring.cursor - ring.filled) * num_envs
         starts = jnp.maximum(ring.filled - ring.n_step + 1, 1) * num_envs
         return (oldest + below(key, (batch_size,), starts)) % (rows * num_envs), jnp.ones(batch_size, jnp.float32)
@@ -155,13 +171,13 @@ class PrioritizedReplay(UniformReplay):
 
     def init(self, spec: Spec, num_envs: int = 1, n_step: int = 1) -> Ring:
         ring = super().init(spec, num_envs, n_step)
-        return ring.replace(priorities=Priorities(sum_tree.init(ring.steps.action.size), jnp.float32(0)))
+        return ring.replace(priorities=Priorities(sum_tree.init(math.prod(ring.shape)), jnp.float32(0)))
 
     def add(self, ring: Ring, step: Transition) -> Ring:
         ring = super().add(ring, step)
         assert ring.priorities is not None
         tree, top = ring.priorities
-        rows, num_envs = ring.steps.action.shape
+        rows, num_envs = ring.shape
         # The row just written leaves the draw until its window is whole; the row whose window it completes joins.
         back = np.unique(np.array([1, ring.n_step], np.int32))[:, None]
         index = (ring.cursor - back) % rows * num_envs + np.arange(num_envs, dtype=np.int32)
@@ -182,6 +198,6 @@ class PrioritizedReplay(UniformReplay):
     def _draw(self, ring: Ring, key: jax.Array, batch_size: int, progress: Progress) -> tuple[jax.Array, jax.Array]:
         assert ring.priorities is not None
         strata = (np.arange(batch_size, dtype=np.float32) + uniform(key, (batch_size,))) / batch_size
-        index = sum_tree.find(ring.priorities.tree, strata)
-        log_chance = jnp.log(sum_tree.get(ring.priorities.tree, index))
+        index, chance = sum_tree.find(ring.priorities.tree, strata)
+        log_chance = jnp.log(chance)
         return index, jnp.exp(value_at(self.beta, progress) * (log_chance.min() - log_chance))

@@ -6,8 +6,9 @@ is always summed afresh from its children, so rounding cannot build up and repea
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxrl_value.parts.control import VALID, stored
+from jaxrl_value.parts.control import VALID, look_up, stored
 from jaxrl_value.parts.sampling import choose, thresholds
 
 Tree = tuple[jax.Array, ...]
@@ -25,7 +26,7 @@ def total(tree: Tree) -> jax.Array:
 
 
 def get(tree: Tree, index: jax.Array) -> jax.Array:
-    return tree[0][index // WIDTH, index % WIDTH]
+    return look_up(tree[0], jnp.divmod(index, WIDTH))
 
 
 def put(tree: Tree, index: jax.Array, weight: jax.Array) -> Tree:
@@ -34,16 +35,17 @@ def put(tree: Tree, index: jax.Array, weight: jax.Array) -> Tree:
     for level in tree:
         index, child = index >> 4, index & (WIDTH - 1)
         levels.append(level.at[index, child].set(weight, **VALID))
-        weight = levels[-1].at[index].get(**VALID).sum(-1)
+        weight = look_up(levels[-1], index).sum(-1)
     return tuple(levels)
 
 
-def find(tree: Tree, share: jax.Array) -> jax.Array:
-    """The leaf at each `share`, in [0, 1], of the total weight. Never a leaf of weight 0, unless all are."""
+def find(tree: Tree, share: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The leaf at each `share`, in [0, 1], of the total, and its weight. That is never 0, unless all are."""
     index, point = jnp.zeros(share.shape, jnp.int32), share * total(tree)
     for level in reversed(tree):
-        limits = thresholds(level.at[index].get(**VALID))
+        weights = look_up(level, index)
+        limits = thresholds(weights)
         child = stored(choose(limits, point))
-        index = index * WIDTH + child
-        point = stored(point - jnp.take_along_axis(limits, child[:, None], 1, **VALID)[:, 0])
-    return index
+        index, picked = index * WIDTH + child, (np.arange(len(share)), child)
+        point = stored(point - limits.at[picked].get(**VALID))
+    return index, weights.at[picked].get(**VALID)

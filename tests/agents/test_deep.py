@@ -8,6 +8,7 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 import jaxrl_value as jv
+from jaxrl_value.parts.replay import Steps
 from tests.support import KEY, loop_world, small, step
 
 TINY = {"network": jv.MLP((8,)), "warmup_steps": 0, "batch_size": 4, "replay": jv.UniformReplay(64)}
@@ -99,7 +100,7 @@ def test_warm_up_is_random_and_learns_nothing():
     start = jv.init(agent, env, KEY)
     state, metrics = jv.train_step(agent, env, start, 5)
     assert same(start.agent.learner, state.agent.learner) and np.isnan(metrics["loss"])
-    assert state.agent.ring.steps.action[:5].mean() == pytest.approx(0.5, abs=0.07)
+    assert Steps.unpacked(state.agent.ring.words).action[:5].mean() == pytest.approx(0.5, abs=0.07)
 
 
 def test_clipping_of_gradients_and_rewards():
@@ -107,7 +108,7 @@ def test_clipping_of_gradients_and_rewards():
     before = agent.init(KEY, jv.Spec.of(0, 2, num_states=3))
     after, _ = agent.update(before, KEY, step(0, 1, reward=-50))
     assert optax.tree.norm(optax.tree.sub(after.learner.params, before.learner.params)) == pytest.approx(0.01, rel=1e-3)
-    assert after.ring.steps.reward[0, 0] == -1
+    assert Steps.unpacked(after.ring.words).reward[0, 0] == -1
 
 
 def test_returns_are_logged_unclipped_and_unscaled():

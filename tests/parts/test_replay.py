@@ -91,7 +91,7 @@ def test_priorities_do_not_drift(capacity):
 @given(st.lists(st.sampled_from([0, 0, 1e-9, 1, 3, 1e9]), min_size=300, max_size=300).filter(any))
 def test_the_tree_finds_what_a_cumulative_sum_does(weights):
     weights, shares = np.array(weights, np.float32), np.linspace(0, 1, 101, dtype=np.float32)
-    found = jax.jit(sum_tree.find)(jax.jit(sum_tree.put)(sum_tree.init(300), np.arange(300), weights), shares)
+    found, _ = jax.jit(sum_tree.find)(jax.jit(sum_tree.put)(sum_tree.init(300), np.arange(300), weights), shares)
     after = np.cumsum(weights, dtype=float) / weights.sum(dtype=float)
     assert (weights[found] > 0).all()
     assert (np.r_[0, after][found] <= shares + 1e-5).all() and (shares <= after[found] + 1e-5).all()
