@@ -28,7 +28,7 @@ def fields_of(thing: Any) -> dict[str, Any]:
 
 def all_fields(thing: Any, prefix: str = "") -> dict[str, Any]:
     """Every setting by its dotted name, each component before its own fields."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in fields_of(thing).items():
         found |= {prefix + name: value} | all_fields(value, f"{prefix}{name}.")
     return found

@@ -27,7 +27,7 @@ def from_id(name: str, max_steps: int | None, **options: Any) -> HostEnv:
     defaults = {key: p.default for key, p in inspect.signature(AtariVectorEnv).parameters.items() if key != "num_envs"}
     for key in options.keys() - (defaults.keys() - _FIXED.keys()):
         raise unknown("environment option", key, defaults.keys() - _FIXED.keys())
-    settings = defaults | gymnasium.spec(name).kwargs | options | _FIXED
+    settings: dict[str, Any] = defaults | gymnasium.spec(name).kwargs | options | _FIXED
     if max_steps is not None:
         settings["max_num_frames_per_episode"] = max_steps * settings["frameskip"]
     limit = settings["max_num_frames_per_episode"] // settings["frameskip"]

@@ -13,6 +13,10 @@ from jaxrl_value.parts.control import select, when
 from jaxrl_value.parts.transition import PyTree, Spec
 
 
+class _NoModel(InputError, AttributeError):
+    """So that `hasattr(env, "mdp")` answers."""
+
+
 class View(NamedTuple):
     """Where a batch of envs stands: what the agent sees, the legal actions (or None), and the hidden state."""
 
@@ -59,7 +63,7 @@ class Env(struct.PyTreeNode, kw_only=True):
     def mdp(self) -> MDP:
         """The exact model of a finite environment."""
         if self.origin is None or self.origin.mdp is None:
-            raise InputError(f"{self.name} is not a finite model, so it has no exact solution.")
+            raise _NoModel(f"{self.name} is not a finite model, so it has no exact solution.")
         return self.origin.mdp
 
     def reset(self, key: jax.Array, num_envs: int) -> View:

@@ -42,7 +42,7 @@ def _reader(space: Any) -> Any:
         readers = [_reader(part) for part in space]
         return lambda obs: tuple(read(x) for read, x in zip(readers, obs, strict=True))
     if isinstance(space, spaces.Discrete):
-        return lambda obs: np.asarray(obs)[..., None] == space.start + np.arange(space.n)
+        return lambda obs: np.asarray(obs)[..., None] == int(space.start) + np.arange(int(space.n))
     if not isinstance(space, spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete):
         raise InputError(f"Observations of the kind {type(space).__name__} are not arrays of a fixed size.")
     dtype = bool if isinstance(space, spaces.MultiBinary) else jax.dtypes.canonicalize_dtype(space.dtype)
@@ -67,7 +67,7 @@ class Episodes:
         self.view = successor = self._view(obs, info)
         if "final_obs" in info:
             done, finals = terminated | truncated, jax.tree.map(np.copy, obs)
-            for i in np.flatnonzero(done):
+            for i in np.flatnonzero(done).tolist():
                 _put(finals, i, info["final_obs"][i])
             final = self._view(finals, info | info.get("final_info", {}))
             successor = final._replace(

@@ -101,7 +101,7 @@ class FunctionEnv(Env, kw_only=True):
         leaves, structure = jax.tree.flatten(state)
         leaves = [x if _is_key(t) else jnp.asarray(x, t) for x, t in zip(leaves, self.state_types, strict=True)]
         mask = None if self.mask is None else jnp.asarray(self.mask(obs, state), bool)
-        return View(self.spec.cast(obs), mask, structure.unflatten(leaves))
+        return View(self.spec.cast(obs), mask, jax.tree.unflatten(structure, leaves))
 
     def reset(self, key: jax.Array, num_envs: int) -> View:
         return jax.vmap(lambda k: self._view(*self.dynamics.reset(k, self.params)))(jax.random.split(key, num_envs))

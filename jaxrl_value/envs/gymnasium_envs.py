@@ -58,7 +58,7 @@ def from_factory(
 def from_id(name: str, max_steps: int | None, **options: Any) -> HostEnv:
     import gymnasium
 
-    limit = {} if max_steps is None else {"max_episode_steps": max_steps}
+    limit: dict[str, Any] = {} if max_steps is None else {"max_episode_steps": max_steps}
     try:
         return from_factory(functools.partial(gymnasium.make, name, **limit), None, **options)
     except (gymnasium.error.Error, ImportError) as error:

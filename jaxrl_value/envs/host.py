@@ -96,7 +96,7 @@ class HostEnv(Env, kw_only=True):
             leaves = buffer_callback(_step_in_place, wanted, has_side_effect=True)(view.state, action)
         else:
             leaves = io_callback(step_and_copy, wanted, view.state, action)
-        (successor, *signals), following = structure.unflatten(leaves)
+        (successor, *signals), following = jax.tree.unflatten(structure, leaves)
         return Outcome(successor._replace(state=following._replace(state=view.state)), *signals)
 
     def restart(self, key: jax.Array, view: View, done: jax.Array) -> View:

@@ -6,6 +6,7 @@ with the batch as the last axis, so that the slices and LayerNorm both run over 
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -49,7 +50,9 @@ class Convolutions(nn.Module):
         for i, (channels, size, stride) in enumerate(self.layers):
             if side < size:
                 raise InputError(f"The image is too small for convolution {i + 1}, of size {size}: {side} pixels.")
-            layer = {"kernel": (nn.initializers.lecun_normal(), (size, size, inputs, channels))}
+            layer: dict[str, tuple[Any, ...]] = {
+                "kernel": (nn.initializers.lecun_normal(), (size, size, inputs, channels))
+            }
             layer["bias"] = nn.initializers.zeros, (channels,)
             if self.layer_norm:
                 layer |= {"scale": (nn.initializers.ones, (channels,)), "shift": layer["bias"]}

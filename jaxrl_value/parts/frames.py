@@ -108,7 +108,7 @@ class Frames(struct.PyTreeNode):
             back = np.arange(self.spec.frame_stack, dtype=np.int32)[::-1]
             stack = take(ring, at[..., None] - jnp.minimum(back, age[..., None]), env[..., None])
             if self.spec.zero_padded:
-                stack = select(back <= age[..., None], stack, jnp.zeros_like(stack))
+                stack = select(age[..., None] >= back, stack, jnp.zeros_like(stack))
             return _unpack(stack, like.shape[1:], like.dtype)
 
         obs, masks = self.data

@@ -49,7 +49,7 @@ class NetworkPolicy(Policy, eq=False):
         if given != [batch + shape for shape in self.shapes]:
             raise InputError(f"This policy takes observations of shape {list(self.shapes)}, not {given}.")
         rows = [jnp.asarray(x, d).reshape(-1, *s) for x, s, d in zip(leaves, self.shapes, self.dtypes, strict=True)]
-        obs = structure.unflatten(rows if self.inputs is None else self.inputs.standardize(rows))
+        obs = jax.tree.unflatten(structure, rows if self.inputs is None else self.inputs.standardize(rows))
         prediction = self.network.apply(self.params, obs, None, self.value.levels(None))
         return (self.value.mean(prediction) * self.unit).reshape(*batch, self.network.num_actions)  # type: ignore[arg-type]
 

@@ -197,7 +197,7 @@ class PrioritizedReplay(UniformReplay):
 
     def _draw(self, ring: Ring, key: jax.Array, batch_size: int, progress: Progress) -> tuple[jax.Array, jax.Array]:
         assert ring.priorities is not None
-        strata = (np.arange(batch_size, dtype=np.float32) + uniform(key, (batch_size,))) / batch_size
+        strata = (uniform(key, (batch_size,)) + np.arange(batch_size, dtype=np.float32)) / batch_size
         index, chance = sum_tree.find(ring.priorities.tree, strata)
         log_chance = jnp.log(chance)
         return index, jnp.exp(value_at(self.beta, progress) * (log_chance.min() - log_chance))

@@ -39,7 +39,10 @@ class Moments(struct.PyTreeNode):
     def standardize(self, obs: PyTree) -> PyTree:
         """In standard deviations from the mean, at most ten."""
         leaves, structure = jax.tree.flatten(obs)
-        return structure.unflatten(
-            x if m is None or v is None else jnp.clip((x - m) * jax.lax.rsqrt(v + 1e-10 * m**2 + 1e-20), -10, 10)
-            for x, m, v in zip(leaves, self.mean, self.variance, strict=True)
+        return jax.tree.unflatten(
+            structure,
+            [
+                x if m is None or v is None else jnp.clip((x - m) * jax.lax.rsqrt(v + 1e-10 * m**2 + 1e-20), -10, 10)
+                for x, m, v in zip(leaves, self.mean, self.variance, strict=True)
+            ],
         )

@@ -96,7 +96,7 @@ class Categorical(Value):
     @property
     def support(self) -> jax.Array:
         assert self.low is not None and self.high is not None, "call fitted() first"
-        return self.low + (self.high - self.low) * np.linspace(0, 1, self.atoms, dtype=np.float32)
+        return self.low + (self.high - self.low) * jnp.asarray(np.linspace(0, 1, self.atoms), jnp.float32)
 
     def fitted(self, seen: ReturnRange, unit: jax.Array) -> "Categorical":
         margin = 0.15 * seen.size

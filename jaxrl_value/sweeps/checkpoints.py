@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_value.errors import InputError
@@ -90,9 +91,9 @@ def restore(folder: Path, shapes: Any, runs: int) -> tuple[Any, Position] | None
     def leaf(i: int, like: Any) -> Any:
         x = np.asarray(stored[str(i)]) if like.size else np.zeros((runs, *like.shape[1:]), like.dtype)
         x = x[np.minimum(np.arange(len(like)), runs - 1)] if len(like) > runs else x
-        return jax.random.wrap_key_data(x, dtype=like.dtype) if is_key(like) else x
+        return jax.random.wrap_key_data(jnp.asarray(x), dtype=like.dtype) if is_key(like) else x
 
     likes, structure = jax.tree.flatten(shapes)
     steps, history, seconds = record["position"]
     history = [{name: values[:runs] for name, values in metrics.items()} for metrics in history]
-    return structure.unflatten([leaf(i, x) for i, x in enumerate(likes)]), Position(steps, history, seconds)
+    return jax.tree.unflatten(structure, [leaf(i, x) for i, x in enumerate(likes)]), Position(steps, history, seconds)

@@ -117,7 +117,7 @@ def label(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return f"({', '.join(str(label(part)) for part in value)})"
     if _CLASSES.get(type(value).__name__) is type(value):
-        usual = {field.name: field.default for field in dataclasses.fields(value)}
+        usual = {field.name: field.default for field in dataclasses.fields(_CLASSES[type(value).__name__])}
         changed = [f"{name}={label(x)}" for name, x in fields_of(value).items() if encode(x) != encode(usual[name])]
         return f"{type(value).__name__}({', '.join(changed)})"
     if isinstance(value, dict):
@@ -132,7 +132,7 @@ def is_key(x: Any) -> bool:
 
 def checksum(arrays: list[np.ndarray]) -> int:
     return functools.reduce(
-        lambda crc, x: zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8), crc), arrays, 0
+        lambda crc, x: zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data, crc), arrays, 0
     )
 
 

@@ -73,9 +73,9 @@ class Engine:
     def start(self, numbers: Numbers, seeds: Sequence[int]) -> core.TrainState:
         return self._start(*numbers, self.layout.place(np.array(seeds, np.uint32)))
 
-    def finish(self, numbers: Numbers, state: core.TrainState) -> tuple[PyTree, np.ndarray]:
+    def finish(self, numbers: Numbers, state: core.TrainState, runs: int) -> tuple[PyTree, np.ndarray]:
         """Each run's policy, and whether it diverged."""
-        return jax.tree.map(np.array, self._finish(*numbers, state))
+        return jax.tree.map(lambda x: np.array(x)[:runs], self._finish(*numbers, state))
 
     @contextlib.contextmanager
     def running(self, numbers: Numbers, env: Env, state: core.TrainState) -> Iterator[Advance]:

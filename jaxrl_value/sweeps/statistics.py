@@ -32,7 +32,7 @@ def iqm_interval(*scores: np.ndarray) -> tuple[float, float, float]:
 
 
 def improvement(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> tuple[float, float, float]:
-    """The chance that a run of ours beats one of theirs in a random environment (a tie counts half), and its interval."""
+    """The chance that our run beats theirs in a random environment (ties count half), with an interval."""
     from scipy.stats import rankdata
 
     def chance(*samples: np.ndarray, axis: int) -> Any:

@@ -65,10 +65,10 @@ class Worker:
                 if stopping:
                     return None
 
-        policies, diverged = scoring.row(engine.finish(numbers, state), slice(len(runs)))  # type: ignore[arg-type, misc]
+        policies, diverged = engine.finish(numbers, state, len(runs))
         del state
-        metrics = {name: np.stack([point[name] for point in history], 1) for name in history[0]}
-        result = Result(np.array(runs), policies, diverged, metrics)
+        logs = {name: np.stack([point[name] for point in history], 1) for name in history[0]}
+        result = Result(np.array(runs), policies, diverged, logs)
         if self.folder:  # scored now, so that reports need neither the environment nor a user's code
             with self._lock:
                 result = result._replace(scores=scoring.scores(policies, settings, seeds))

@@ -147,7 +147,8 @@ def test_a_new_process_opens_a_folder_and_a_lone_policy(tmp_path):
     code = """
 import jaxrl_value as jv, json
 runs, obs = jv.load("runs"), [[0.1, 0.2, 0, -1]]
-print(json.dumps([x.tolist() for x in (runs.evaluate(3), runs.q_values(obs), jv.load_policy("policy.npz").q_values(obs))]))
+found = runs.evaluate(3), runs.q_values(obs), jv.load_policy("policy.npz").q_values(obs)
+print(json.dumps([x.tolist() for x in found]))
 """
     returns, q, lone = json.loads(python("-c", code, cwd=tmp_path).stdout)
     assert_array_equal(returns, runs.evaluate(3))
