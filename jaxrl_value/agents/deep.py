@@ -17,7 +17,7 @@ from jaxrl_value.parts.exploration import epsilon_greedy, sample_action
 from jaxrl_value.parts.heads import Head, QNetwork
 from jaxrl_value.parts.policies import NetworkPolicy
 from jaxrl_value.parts.returns import ReturnRange, horizon
-from jaxrl_value.parts.sampling import key_of, words
+from jaxrl_value.parts.sampling import key_of, split, words
 from jaxrl_value.parts.scaling import Moments
 from jaxrl_value.parts.schedules import Linear, Schedule, check_schedule, value_at
 from jaxrl_value.parts.torsos import MLP, Torso
@@ -93,7 +93,7 @@ class DeepAgent(Agent, kw_only=True):
             )
 
     def act(self, state: DeepState, key: jax.Array, obs: PyTree, mask: jax.Array | None = None) -> jax.Array:
-        noise, choice = jax.random.split(key)
+        noise, choice = split(key)
         if self.head.hold > 1:
             stretch = state.clock.steps.low // self.num_envs // self.head.hold
             noise = key_of(state.seed, stretch)

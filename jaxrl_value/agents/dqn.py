@@ -14,6 +14,7 @@ from jaxrl_value.parts.control import repeat, select, when
 from jaxrl_value.parts.exploration import one_hot
 from jaxrl_value.parts.losses import weighted_mean
 from jaxrl_value.parts.replay import Batch, Ring, UniformReplay
+from jaxrl_value.parts.sampling import fold_in, split
 from jaxrl_value.parts.transition import PyTree, Spec, Transition, size_in_bytes
 from jaxrl_value.parts.values import Scalar, Target, Value, under
 
@@ -52,7 +53,7 @@ class DQN(DeepAgent, kw_only=True):
 
     def loss(self, params: PyTree, state: DQNState, key: jax.Array, batch: Batch) -> tuple[jax.Array, Info]:
         """The weighted distance from Q(s,a) to y = r + γⁿ Σₐ′ π(a′|s′) Q⁻(s′,a′)."""
-        value, keys = self._fitted(state), jax.random.split(key, 4)
+        value, keys = self._fitted(state), split(key, 4)
         ahead = self._predict(state, state.target, batch.next_obs, keys[0])
         estimates = Estimates(
             target_next=value.mean(ahead),
@@ -83,7 +84,7 @@ class DQN(DeepAgent, kw_only=True):
 
         def learn(i: jax.Array, active: jax.Array, carry: tuple[Learner, PyTree, Any, Info]) -> Any:
             old, target, priorities, sums = carry
-            draw, noise = jax.random.split(jax.random.fold_in(key, i))
+            draw, noise = split(fold_in(key, i))
             memory = ring.replace(priorities=priorities)
             batch = self.replay.sample(memory, draw, self.batch_size, self.gamma, self.progress(state))
             (loss, details), gradient = jax.value_and_grad(self.loss, has_aux=True)(

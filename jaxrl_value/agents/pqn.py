@@ -14,7 +14,7 @@ from jaxrl_value.parts.control import VALID, when
 from jaxrl_value.parts.exploration import best_value, one_hot
 from jaxrl_value.parts.losses import td_loss
 from jaxrl_value.parts.returns import q_lambda
-from jaxrl_value.parts.sampling import shuffled
+from jaxrl_value.parts.sampling import fold_in, shuffled, split
 from jaxrl_value.parts.schedules import Schedule
 from jaxrl_value.parts.torsos import MLP
 from jaxrl_value.parts.transition import PyTree, Spec, Transition, size_in_bytes
@@ -95,7 +95,7 @@ class PQN(DeepAgent, kw_only=True):
         )
 
     def _fit(self, state: PQNState, learner: Learner, key: jax.Array) -> tuple[Learner, jax.Array]:
-        shuffle, key = jax.random.split(key)
+        shuffle, key = split(key)
         samples = state.rollout.obs, state.rollout.action, self.targets(state)
         samples = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), samples)
 
@@ -105,11 +105,11 @@ class PQN(DeepAgent, kw_only=True):
 
         def descend(learner: Learner, rows: jax.Array) -> tuple[Learner, jax.Array]:
             batch = jax.tree.map(lambda x: x.at[rows].get(**VALID), samples)
-            noise = jax.random.fold_in(key, learner.updates)
+            noise = fold_in(key, learner.updates)
             (error, q), gradient = jax.value_and_grad(loss, has_aux=True)(learner.params, noise, *batch)
             return self._descend(state, learner, gradient, q), error
 
-        order = jax.vmap(lambda k: shuffled(k, len(samples[1])))(jax.random.split(shuffle, self.epochs))
+        order = jax.vmap(lambda k: shuffled(k, len(samples[1])))(split(shuffle, self.epochs))
         learner, errors = jax.lax.scan(descend, learner, order.reshape(self.epochs * self.minibatches, -1))
         return learner, errors.mean()
 

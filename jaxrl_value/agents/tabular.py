@@ -158,7 +158,7 @@ class DoubleQLearning(Tabular):
     tables: ClassVar[int] = 2
 
     def _look_ahead(self, state: TableState, key: jax.Array, t: Transition) -> tuple[TableState, jax.Array, jax.Array]:
-        coin, tie = jax.random.split(key)
+        coin, tie = sampling.split(key)
         table = sampling.below(coin, t.action.shape, 2)
         rows, envs = self._apart(state.q[t.next_obs]), jnp.arange(len(table))
         action = sample_action(tie, epsilon_greedy(rows[envs, table], 0.0, t.next_mask))

@@ -11,6 +11,7 @@ from flax import struct
 
 from jaxrl_value.envs.base import Env, Outcome, View
 from jaxrl_value.errors import InputError, check_count
+from jaxrl_value.parts.sampling import split
 from jaxrl_value.parts.transition import PyTree, Spec
 
 
@@ -104,7 +105,7 @@ class FunctionEnv(Env, kw_only=True):
         return View(self.spec.cast(obs), mask, jax.tree.unflatten(structure, leaves))
 
     def reset(self, key: jax.Array, num_envs: int) -> View:
-        return jax.vmap(lambda k: self._view(*self.dynamics.reset(k, self.params)))(jax.random.split(key, num_envs))
+        return jax.vmap(lambda k: self._view(*self.dynamics.reset(k, self.params)))(split(key, num_envs))
 
     def step(self, key: jax.Array, view: View, action: jax.Array) -> Outcome:
         def one(key: jax.Array, state: PyTree, action: jax.Array) -> Outcome:
@@ -112,7 +113,7 @@ class FunctionEnv(Env, kw_only=True):
             signals = [jnp.asarray(x, t).reshape(()) for x, t in zip(signals, (jnp.float32, bool, bool), strict=True)]
             return Outcome(self._view(obs, state), *signals)
 
-        return jax.vmap(one)(jax.random.split(key, len(action)), view.state, action)
+        return jax.vmap(one)(split(key, len(action)), view.state, action)
 
 
 def _is_key(dtype: Any) -> bool:

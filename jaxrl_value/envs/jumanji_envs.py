@@ -16,7 +16,7 @@ class Jumanji(Dynamics):
     env: Any
 
     def reset(self, key: jax.Array, params: None) -> tuple[PyTree, PyTree]:
-        state, step = self.env.reset(jax.random.bits(key, (2,), jnp.uint32))  # its states hold keys of the old kind
+        state, step = self.env.reset(jax.random.key_data(key))  # its states hold keys of the old kind
         return step.observation, state
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array, params: None) -> tuple[Any, ...]:

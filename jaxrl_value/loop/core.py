@@ -10,7 +10,7 @@ from flax import struct
 from jaxrl_value.agents.base import Agent, Info
 from jaxrl_value.envs.base import Env, View
 from jaxrl_value.parts.counters import Clock, Count
-from jaxrl_value.parts.sampling import fast_keys, key_of
+from jaxrl_value.parts.sampling import key_of, split
 from jaxrl_value.parts.transition import Spec, Transition
 
 _KEYS_PER_STEP = 4
@@ -49,11 +49,18 @@ class TrainState(struct.PyTreeNode):
 
 def begin(agent: Agent, spec: Spec, key: jax.Array, view: View) -> TrainState:
     """The state of a run whose envs stand at `view`."""
-    words = jax.random.bits(key, (4,), jnp.uint32)
-    state = agent.init(key_of(*words[2:]), spec)
+    for_agent, for_stream = split(key)
+    state = agent.init(for_agent, spec)
     count, zeros = jnp.zeros(agent.num_envs, jnp.int32), jnp.zeros(agent.num_envs, jnp.float32)
     info = dict.fromkeys(agent.logs, jnp.float32(0))
-    return TrainState(state, view, count, zeros, Count(*words[:2]), Tally(state.clock, jnp.float32(0), zeros, info))
+    return TrainState(
+        state,
+        view,
+        count,
+        zeros,
+        Count(*jax.random.key_data(for_stream)),
+        Tally(state.clock, jnp.float32(0), zeros, info),
+    )
 
 
 def one_step(agent: Agent, env: Env, state: TrainState) -> TrainState:
@@ -105,7 +112,7 @@ def take_metrics(agent: Agent, state: TrainState) -> tuple[TrainState, Info]:
 
 @jax.jit
 def start(agent: Agent, env: Env, key: jax.Array) -> TrainState:
-    for_agent, for_env = fast_keys(key, 2)
+    for_agent, for_env = split(key)
     return begin(agent, env.spec, for_agent, env.reset(for_env, agent.num_envs))
 
 

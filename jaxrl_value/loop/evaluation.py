@@ -10,7 +10,7 @@ from jaxrl_value.envs.base import Env, View
 from jaxrl_value.envs.host import HostEnv
 from jaxrl_value.errors import check_count
 from jaxrl_value.parts.policies import Policy
-from jaxrl_value.parts.sampling import fast_keys
+from jaxrl_value.parts.sampling import fold_in, split
 
 LONGEST = 100_000  # steps, where an environment has no time limit
 _HOST_ENVS = 16
@@ -19,7 +19,7 @@ _HOST_ENVS = 16
 def evaluate(policy: Policy, env: Env, key: jax.Array, episodes: int = 32) -> Any:
     """The undiscounted returns of `episodes` greedy episodes. With a JAX environment this works under jit and vmap."""
     check_count("episodes", episodes, high=2**24)
-    first, later = fast_keys(key, 2)
+    first, later = split(key)
     if not isinstance(env, HostEnv):
         return _play(policy, env, later, env.reset(first, episodes))
     width, returns = min(episodes, _HOST_ENVS), []
@@ -38,7 +38,7 @@ def _play(policy: Policy, env: Env, key: jax.Array, view: View) -> jax.Array:
 
     def step(carry: Any) -> Any:
         time, view, alive, gained = carry
-        view, reward, terminated, truncated = env.step(jax.random.fold_in(key, time), view, policy(view.obs, view.mask))
+        view, reward, terminated, truncated = env.step(fold_in(key, time), view, policy(view.obs, view.mask))
         view = env.restart(key, view, terminated | truncated) if env.on_host else view
         return time + 1, view, alive & ~terminated & ~truncated, gained + jnp.where(alive, reward, 0)
 

@@ -50,10 +50,8 @@ class Convolutions(nn.Module):
         for i, (channels, size, stride) in enumerate(self.layers):
             if side < size:
                 raise InputError(f"The image is too small for convolution {i + 1}, of size {size}: {side} pixels.")
-            layer: dict[str, tuple[Any, ...]] = {
-                "kernel": (nn.initializers.lecun_normal(), (size, size, inputs, channels))
-            }
-            layer["bias"] = nn.initializers.zeros, (channels,)
+            layer: dict[str, tuple[Any, ...]] = {"bias": (nn.initializers.zeros, (channels,))}
+            layer["kernel"] = nn.initializers.lecun_normal(), (size, size, inputs, channels)
             if self.layer_norm:
                 layer |= {"scale": (nn.initializers.ones, (channels,)), "shift": layer["bias"]}
             weights.append({name: self.param(f"{name}_{i}", *how, jnp.float32) for name, how in layer.items()})

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxrl_value.errors import InputError, check_count, check_flag
 from jaxrl_value.parts.control import stored
-from jaxrl_value.parts.sampling import uniform
+from jaxrl_value.parts.sampling import fold_in, uniform
 from jaxrl_value.parts.torsos import widths
 from jaxrl_value.parts.transition import PyTree
 
@@ -107,7 +107,7 @@ class QNetwork(nn.Module):
         for depth, width in enumerate((*self.head.hidden, actions * self.outputs)):
             x, name = nn.relu(x) if depth else x, f"{('actions', 'state')[stream]}_{depth}"
             if self.head.noisy:
-                key = None if noise is None else jax.random.fold_in(noise, 2 * depth + stream)
+                key = None if noise is None else fold_in(noise, 2 * depth + stream)
                 x = NoisyDense(width, name=name)(x, key)
             else:
                 x = nn.Dense(width, name=name)(x)

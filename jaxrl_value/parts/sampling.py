@@ -15,16 +15,6 @@ from jaxrl_value.parts.control import stored
 _WRITTEN_OUT = 8
 
 
-def key_of(high: jax.Array, low: jax.Array) -> jax.Array:
-    """The Philox key of two words. Philox is quick on every platform, and is made for keys that merely count up."""
-    return jax.random.wrap_key_data(jnp.stack([high, low], -1), impl="philox4x32")
-
-
-def fast_keys(key: jax.Array, count: int) -> jax.Array:
-    """Philox keys from a key of any kind."""
-    return key_of(*jax.random.bits(key, (2, count), jnp.uint32))
-
-
 def _mix(x: jax.Array) -> jax.Array:
     """A bijection of 32-bit words in which each input bit flips half of the output (Wellons' lowbias32 constants)."""
     x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
@@ -36,7 +26,23 @@ def words(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Random uint32 words, by hashing a counter with the key: a fraction of the cost of `jax.random.bits`."""
     data = jax.random.key_data(key)
     seed = functools.reduce(lambda state, i: _mix(state + data[i]), range(len(data)), jnp.uint32(0x9E3779B9))
-    return _mix(_mix(jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) ^ seed) + seed)
+    return _mix(_mix(jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) ^ seed) + _mix(seed ^ data[0]))
+
+
+def key_of(high: jax.Array, low: jax.Array) -> jax.Array:
+    """The key of two words. Any two keys give independent draws, even if they merely count up."""
+    return jax.random.wrap_key_data(jnp.stack([high, low], -1), impl="threefry2x32")
+
+
+def split(key: jax.Array, count: int = 2) -> jax.Array:
+    """`count` new keys, at a fraction of the cost of `jax.random.split`, which on the CPU is a loop of its own."""
+    return key_of(*stored(words(key, (2, count))))
+
+
+def fold_in(key: jax.Array, number: jax.Array | int) -> jax.Array:
+    """A new key for each `number`."""
+    high, low = words(key, (2,))
+    return key_of(high, low + jnp.asarray(number, jnp.uint32))
 
 
 def uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -93,7 +99,7 @@ def shuffled(key: jax.Array, size: int) -> jax.Array:
         return jax.random.permutation(key, jnp.arange(size, dtype=jnp.int32))
     height = size // width
     row, column = np.divmod(np.arange(size, dtype=np.int32), np.int32(width))
-    down, across = jax.random.split(key)
+    down, across = split(key)
     for by_column, by_row in zip(below(down, (3, width), height), below(across, (3, height), width), strict=True):
         row = stored((row + stored(by_column)[column]) % height)
         column = stored((column + stored(by_row)[row]) % width)

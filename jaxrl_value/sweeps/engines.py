@@ -15,6 +15,7 @@ from jaxrl_value.envs.base import Env, View
 from jaxrl_value.envs.host import HostEnv
 from jaxrl_value.loop import core
 from jaxrl_value.parts.control import select
+from jaxrl_value.parts.sampling import key_of
 from jaxrl_value.parts.transition import PyTree, shapes
 from jaxrl_value.sweeps.programs import Layout, grouped
 
@@ -24,7 +25,7 @@ Advance = Callable[[int, bool], tuple[core.TrainState, dict[str, jax.Array]]]
 
 
 def _start(agent: Agent, env: Env, seed: jax.Array) -> core.TrainState:
-    key = jax.random.wrap_key_data(jnp.stack([jnp.zeros_like(seed), seed]), impl="threefry2x32")  # key(seed)
+    key = key_of(jnp.zeros_like(seed), seed)  # jax.random.key(seed), whatever the default kind of key
     if not env.on_host:
         return core.start(agent, env, key)
     mask = jnp.ones((agent.num_envs, env.num_actions), bool) if env.spec.masked else None

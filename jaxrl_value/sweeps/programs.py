@@ -14,8 +14,10 @@ from jaxrl_value.agents.base import Agent
 from jaxrl_value.envs.base import Env
 from jaxrl_value.parts.transition import PyTree
 
+# These hold for our own programs only. The second keeps the weights from being copied on each update.
+_ON_CPU = (("xla_cpu_prefer_vector_width", 512), ("xla_cpu_copy_insertion_use_region_analysis", True))
 # Splitting a small loop across cores costs more than it gains, and the other cores have runs of their own.
-ONE_CORE = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"), ("xla_cpu_prefer_vector_width", 512))
+_ONE_CORE = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
 
 
 def flatten(agent: Agent, env: Env) -> tuple[list[Any], Any]:
@@ -57,7 +59,8 @@ class Layout:
             size > 1 and any(x is not other[i] and not np.array_equal(x, other[i]) for other, _ in rest)
             for i, x in enumerate(first)
         )
-        return cls(structure, varies, size, devices, ONE_CORE if one_core and devices[0].platform == "cpu" else ())
+        options = _ON_CPU + (_ONE_CORE if one_core else ())
+        return cls(structure, varies, size, devices, options if devices[0].platform == "cpu" else ())
 
     def sharding(self, by_run: bool) -> jax.sharding.Sharding:
         if len(self.devices) == 1:

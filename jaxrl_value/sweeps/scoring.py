@@ -35,7 +35,7 @@ def _player(episodes: int) -> Callable[..., jax.Array]:
 
 def play(policies: Policy, envs: Sequence[Env], seeds: Sequence[int], episodes: int, salt: int = 0) -> np.ndarray:
     """Greedy returns [runs, episodes] of a group's policies, each in its own env."""
-    keys = np.array([(salt, seed) for seed in seeds], np.uint32)  # another generator than training starts from
+    keys = np.array([(salt + 1, seed) for seed in seeds], np.uint32)  # training starts from (0, seed)
     if envs[0].on_host:
         return np.stack([evaluate(row(policies, i), env, key_of(*keys[i]), episodes) for i, env in enumerate(envs)])
     nobody = Agent()

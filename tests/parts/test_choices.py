@@ -41,7 +41,7 @@ def test_draws_follow_their_probabilities(options):
 @pytest.mark.parametrize("later_key, later_env", [(1, 0), (2, 0), (4, 0), (0, 1), (1, 1)])
 def test_words_of_neighbouring_keys_and_envs_are_independent(later_key, later_env):
     data = np.stack([np.full(2_000, 7), np.arange(2_000)], 1).astype(np.uint32)
-    keys = jax.random.wrap_key_data(data, impl="philox4x32")
+    keys = sampling.key_of(*data.T)
     u = np.asarray(jax.vmap(lambda key: sampling.uniform(key, (200,)))(keys))
     pairs = u[:1990, :190].ravel(), u[later_key : 1990 + later_key, later_env : 190 + later_env].ravel()
     assert stats.chisquare(np.histogram2d(*pairs, 32, [(0, 1)] * 2)[0].ravel()).pvalue > 1e-3
