@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import math
 import tomllib
 from importlib import resources
 from typing import Any
@@ -97,14 +98,26 @@ def _tables(name: str, spec: Spec) -> list[dict[str, Any]]:
 
 def _fit(preset: Agent, agent: Any, given: dict[str, Any], spec: Spec) -> Agent:
     """Bend the preset's sizes, never the caller's, so that they do not contradict what the caller has set."""
-    if not is_known(agent.num_envs, agent.total_steps) or not (agent.num_envs >= 1 and 1 <= agent.total_steps < 2**53):
-        return agent
-    bent: dict[str, Any] = {}
-    if isinstance(agent, Tabular) and "total_steps" not in given:  # values spread by one state a step
-        bent["total_steps"] = max(preset.total_steps, 4_000 * agent.num_envs, 200 * (spec.num_states or 0))
-    if isinstance(agent, DQN) and is_known(agent.warmup_steps, agent.n_step, agent.batch_size):
-        bent["warmup_steps"] = min(agent.warmup_steps, int(agent.total_steps) // 5)
-        if "replay" not in given and "replay.capacity" not in given:
-            needed = max(agent.batch_size, 4 * agent.num_envs * agent.n_step)
-            bent["replay.capacity"] = max(min(agent.replay.capacity, int(agent.total_steps)), needed)
-    return with_fields(agent, {name: value for name, value in bent.items() if name not in given})
+    names = "num_envs", "total_steps", "n_step", "batch_size", "rollout_steps"
+    if not all(is_known(size := getattr(agent, name, 1)) and 1 <= size < 2**53 for name in names):
+        return agent  # `check` will name the field
+
+    def bend(name: str, value: Any) -> None:
+        nonlocal agent
+        if name not in given and name.split(".")[0] not in given:
+            agent = with_fields(agent, {name: value})
+
+    # Values spread by about one state a step, however many envs take that step.
+    bend("total_steps", max(agent.total_steps, agent.num_envs * min(preset.total_steps // preset.num_envs, 4_000)))
+    if isinstance(agent, Tabular):
+        bend("total_steps", max(agent.total_steps, 200 * (spec.num_states or 0)))
+    steps = int(agent.total_steps)
+    bend("num_envs", min(agent.num_envs, steps))
+    if isinstance(preset, PQN):
+        bend("rollout_steps", max(min(preset.rollout_steps, steps // agent.num_envs), 1))
+        bend("minibatches", math.gcd(preset.minibatches, int(agent.num_envs * agent.rollout_steps)))
+    if isinstance(preset, DQN):
+        needed = max(agent.batch_size, 4 * agent.num_envs * agent.n_step)
+        bend("warmup_steps", min(preset.warmup_steps, steps // 5))
+        bend("replay.capacity", max(min(preset.replay.capacity, steps), needed))
+    return agent

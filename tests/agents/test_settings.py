@@ -40,6 +40,8 @@ def test_the_name_fixes_the_algorithm(env_id):
 def test_presets_bend_to_what_the_caller_sets():
     agent = jv.make_agent("dqn", jv.make_env("CartPole-v1"), total_steps=500, **{"network.hidden": [8, 8]})
     assert agent.warmup_steps < 500 and agent.network.hidden == (8, 8)
+    assert jv.make_agent("pqn", jv.make_env("CartPole-v1"), total_steps=100).rollout_steps == 3
+    assert jv.make_agent("pqn", jv.make_env("CartPole-v1"), num_envs=4096).total_steps == 4096 * 4000
 
 
 @pytest.mark.parametrize(
