@@ -12,7 +12,7 @@ from flax import struct
 from jaxrl_value.envs.base import Env, Outcome, View
 from jaxrl_value.errors import InputError, check_count
 from jaxrl_value.parts.sampling import split
-from jaxrl_value.parts.transition import PyTree, Spec
+from jaxrl_value.parts.transition import PyTree, Spec, is_key
 
 
 class Dynamics:
@@ -88,10 +88,10 @@ class FunctionEnv(Env, kw_only=True):
             raise InputError("The reward, terminated and truncated must each be a single number.")
         if legal is not None and legal.shape != (num_actions,):
             raise InputError(f"The mask must have shape ({num_actions},), not {legal.shape}.")
-        obs, state = jax.tree.map(lambda a, b: jax.ShapeDtypeStruct(a.shape, _common(a.dtype, b.dtype)), start, after)
+        obs, state = jax.tree.map(lambda a, b: jax.ShapeDtypeStruct(a.shape, _common(a, b)), start, after)
         if num_states is not None:
             check_count("num_states", num_states)
-            if getattr(obs, "shape", None) != () or not jnp.issubdtype(obs.dtype, jnp.integer):
+            if not is_index(obs):
                 raise InputError(f"With num_states, an observation must be one integer, not {obs}.")
             obs = jnp.int32(0)
         spec = Spec.of(obs, num_actions, num_states=num_states, masked=mask is not None, max_steps=max_steps)
@@ -100,7 +100,7 @@ class FunctionEnv(Env, kw_only=True):
 
     def _view(self, obs: PyTree, state: PyTree) -> View:
         leaves, structure = jax.tree.flatten(state)
-        leaves = [x if _is_key(t) else jnp.asarray(x, t) for x, t in zip(leaves, self.state_types, strict=True)]
+        leaves = [x if is_key(x) else jnp.asarray(x, t) for x, t in zip(leaves, self.state_types, strict=True)]
         mask = None if self.mask is None else jnp.asarray(self.mask(obs, state), bool)
         return View(self.spec.cast(obs), mask, jax.tree.unflatten(structure, leaves))
 
@@ -116,9 +116,9 @@ class FunctionEnv(Env, kw_only=True):
         return jax.vmap(one)(split(key, len(action)), view.state, action)
 
 
-def _is_key(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+def is_index(obs: PyTree) -> bool:
+    return getattr(obs, "shape", None) == () and jnp.issubdtype(obs.dtype, jnp.integer)
 
 
 def _common(first: Any, second: Any) -> Any:
-    return first if _is_key(first) else jnp.promote_types(first, second)
+    return first.dtype if is_key(first) else jnp.promote_types(first.dtype, second.dtype)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_value.envs.functions import Dynamics, FunctionEnv
+from jaxrl_value.envs.functions import Dynamics, FunctionEnv, is_index
 from jaxrl_value.errors import InputError, unknown
 from jaxrl_value.parts.transition import PyTree
 
@@ -152,7 +152,10 @@ def from_object(
         num_states = getattr(env.observation_space(params), "n", None)
     except (AttributeError, NotImplementedError):
         num_states = None
-    return FunctionEnv.of(_dynamics(env, params, done, limit), params, int(actions.n), limit, num_states, mask)
+    dynamics = _dynamics(env, params, done, limit)
+    if num_states is not None and not is_index(jax.eval_shape(dynamics.reset, jax.random.key(0), params)[0]):
+        num_states = None  # declared spaces are often wrong
+    return FunctionEnv.of(dynamics, params, int(actions.n), limit, num_states, mask)
 
 
 @functools.cache

@@ -76,6 +76,10 @@ class Spec:
         return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), obs, self.obs)
 
 
+def is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def shapes(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_value.errors import InputError
-from jaxrl_value.sweeps.encoding import checksum, is_key, pack, unpack, write_whole
+from jaxrl_value.parts.transition import is_key
+from jaxrl_value.sweeps.encoding import checksum, pack, unpack, write_whole
 
 _RECORD = "record.npz"
 

@@ -25,6 +25,7 @@ from jaxrl_value.models.layout import Grid
 from jaxrl_value.parts.heads import QNetwork
 from jaxrl_value.parts.policies import NetworkPolicy, TablePolicy
 from jaxrl_value.parts.scaling import Moments
+from jaxrl_value.parts.transition import is_key
 
 FORMAT = 1
 _CLASSES = COMPONENTS | {
@@ -124,10 +125,6 @@ def label(value: Any) -> Any:
         return ", ".join(f"{name}={label(part)}" for name, part in value.items())
     data = encode(value)
     return data.get("optimizer") or f"{data['own']}#{zlib.crc32(json.dumps(data).encode()) % 2**16:04x}"
-
-
-def is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def checksum(arrays: list[np.ndarray]) -> int:

@@ -188,7 +188,7 @@ class Runs:
 
 
 def _name(agent: Any) -> str:
-    return (agent.name or type(agent).__name__) if isinstance(agent, Agent) else str(agent)
+    return str(agent.name or type(agent).__name__) if isinstance(agent, Agent) else str(agent)
 
 
 def _with_torso(policy: Any, torso: Any) -> Any:

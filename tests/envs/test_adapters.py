@@ -163,6 +163,15 @@ def test_a_table_env_draws_as_gymnasium_does():
     assert_allclose(np.bincount(outcome.view.obs, minlength=500) / 60_000, wanted, atol=0.006)
 
 
+def test_a_declared_space_that_is_wrong_does_no_harm():
+    class Misdeclared(GymnaxCounter):
+        def observation_space(self, params):
+            return spaces.Discrete(4)
+
+    assert jv.make_env(Misdeclared()).spec.num_states is None
+    assert jv.make_env("FrozenLake-misc").spec.num_states == 16
+
+
 def bandit_reset(key, params):
     good = jax.random.bernoulli(key)
     return (jnp.float32(good)[None], {"flag": ~good}), good
