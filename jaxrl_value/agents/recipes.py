@@ -17,7 +17,7 @@ from jaxrl_value.errors import InputError, unknown
 from jaxrl_value.parts.backups import Double, Munchausen
 from jaxrl_value.parts.replay import PrioritizedReplay
 from jaxrl_value.parts.transition import Spec
-from jaxrl_value.parts.values import Categorical, Implicit, Quantile
+from jaxrl_value.parts.values import Categorical, Implicit, Quantile, Scalar
 
 PARTS: dict[str, dict[str, Any]] = {
     "double": {"backup": Double()},
@@ -66,6 +66,7 @@ def make_agent(name: str, env: Any, /, **fields: Any) -> Agent:
     for part in parts:
         agent = with_fields(agent, PARTS[part])
     family = "tabular" if issubclass(kind, Tabular) else kind.__name__.lower()
+    parts += ("scalar",) * isinstance(getattr(agent, "value", None), Scalar)
     sections = family, *parts, "rainbow" if name.startswith("rainbow") else name
     for table in _tables(env.name, env.spec):
         for section in dict.fromkeys(sections):
