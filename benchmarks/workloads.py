@@ -65,7 +65,7 @@ DQN = DEEP | {
     "huber": None,
     "max_grad_norm": None,
     "warmup_steps": 1_000,
-    "total_steps": 16_000,
+    "total_steps": 40_000,
 }
 WIDE_DQN = DQN | {"seeds": 2, "num_envs": 1024, "batch_size": 1024, "capacity": 102_400, "warmup_steps": 10_240}
 HOST_DQN = DQN | {"seeds": 1, "num_envs": 1, "updates_per_step": 0.25, "huber": 1.0, "max_grad_norm": 10.0}
@@ -80,7 +80,7 @@ PQN = DEEP | {
     "learning_rate": 5e-4,
     "max_grad_norm": 10.0,
     "episodes": 8,
-    "total_steps": 3 * 4096,
+    "total_steps": 4 * 4096,
 }
 PONG = {"env": "ALE/Pong-v5", "hidden": None, "batch_size": 32, "learning_rate": 1e-4, "episodes": 0}
 EXACT = {"gamma": 0.99, "tol": 1e-3}

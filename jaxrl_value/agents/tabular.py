@@ -35,8 +35,8 @@ def _at(rule: Callable[..., jax.Array], q: jax.Array, states: jax.Array, mask: j
 class Tabular(Agent, kw_only=True):
     """A table of action values that starts at `initial_value`.
 
-    When k envs meet in one cell, it moves as far as k updates toward their mean target would take it: by the share
-    1 − (1 − α)ᵏ. One visit is thus the textbook update, and many never overshoot.
+    Envs that meet in one cell count as one visit, with their mean target. One env thus gives the textbook update, and
+    many give a less noisy one that never overshoots.
     """
 
     learning_rate: float | Schedule = 0.1
@@ -89,32 +89,29 @@ class Tabular(Agent, kw_only=True):
         """For each env, the table to update and v(s′)."""
         raise NotImplementedError
 
-    def _share(self, state: TableState, count: jax.Array, visits: jax.Array | None) -> jax.Array:
-        rate = value_at(self.learning_rate, self.progress(state)._replace(visits=visits))
-        return rate if self.num_envs == 1 else jnp.where(count > 1, -jnp.expm1(count * jnp.log1p(-rate)), rate)
+    def _rate(self, state: TableState, visits: jax.Array | None) -> jax.Array:
+        return value_at(self.learning_rate, self.progress(state)._replace(visits=visits))
 
     def _move(self, state: TableState, cell: tuple[jax.Array, jax.Array], target: jax.Array) -> TableState:
         """Move each visited cell toward its targets' mean, at a cost that is flat in the table's size."""
-        q, visits, scratch = state.q, state.visits, state.scratch
+        q, visits, scratch, count = state.q, state.visits, state.scratch, jnp.ones_like(target)
 
         def add(table: jax.Array, values: Any) -> jax.Array:
             return table.at[cell].add(values, **VALID)
 
         if q.size <= self.num_envs:  # a small table: sum the targets and their count in one pass, then move it all
             slots = jnp.zeros(q.size, jnp.complex64).at[cell[0] * q.shape[1] + cell[1]]
-            sums = slots.add(jax.lax.complex(stored(target), jnp.ones_like(target)), **VALID).reshape(q.shape)
-            count = sums.imag
-            visits = None if visits is None else visits + count
-            q += jnp.where(count > 0, self._share(state, count, visits) * (sums.real / count - q), 0)
+            sums = slots.add(jax.lax.complex(stored(target), count), **VALID).reshape(q.shape)
+            visits = None if visits is None else visits + (sums.imag > 0)
+            q += jnp.where(sums.imag > 0, self._rate(state, visits) * (sums.real / sums.imag - q), 0)
         else:
-            count = jnp.ones_like(target)
             if scratch is not None:
                 scratch = add(scratch, count)
                 count = stored(scratch[cell])
-                scratch = add(scratch, -jnp.sign(count))
-            visits = None if visits is None else add(visits, 1.0)
-            share = self._share(state, count, None if visits is None else visits[cell])
-            q = add(q, stored(share / count * (target - q[cell])))
+                scratch = add(scratch, -jnp.sign(count))  # reads `count`, so that it cannot come first
+            visits = None if visits is None else visits.at[cell].set(stored(visits[cell] + 1), **VALID)
+            rate = self._rate(state, None if visits is None else visits[cell])
+            q = add(q, stored(rate / count * (target - q[cell])))
         return state.replace(q=q, visits=visits, scratch=scratch)
 
 

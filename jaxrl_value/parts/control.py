@@ -43,7 +43,12 @@ def repeat(count: jax.Array, body: Callable[[jax.Array, jax.Array, T], T], carry
 
 def when(condition: jax.Array, change: Callable[[T], T], value: T) -> T:
     """`change(value)` if `condition`, else `value`. Under `vmap` the work is skipped unless some run needs it."""
-    return repeat(condition, lambda _, active, old: select(active, change(old), old), value)
+
+    # A conditional alone would copy `value` when it does nothing, and out of a loop alone XLA would hoist the work.
+    def once(i: jax.Array, active: jax.Array, old: T) -> T:
+        return jax.lax.cond(i == 0, lambda: select(active, change(old), old), lambda: old)
+
+    return repeat(condition, once, value)
 
 
 def apart(compute: Callable[[], T]) -> T:

@@ -4,6 +4,7 @@ Inside a loop, XLA's CPU convolution has a very slow gradient. There we take shi
 with the batch as the last axis, so that the slices and LayerNorm both run over long contiguous rows.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,8 +14,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_value.errors import InputError
+from jaxrl_value.parts.control import stored
 
 Layer = dict[str, jax.Array]
+_LARGE = 36  # pixels
 
 
 def native(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -27,7 +30,7 @@ def by_slices(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     if (block := math.gcd(len(kernel), stride)) > 1:  # fold blocks of pixels into the channels: far fewer slices
         height, width, size = x.shape[1] // block, x.shape[2] // block, len(kernel) // block
         x = x[:, : height * block, : width * block].reshape(len(x), height, block, width, block, -1)
-        x = x.transpose(2, 4, 0, 1, 3, 5).reshape(-1, height, width, x.shape[-1])
+        x = stored(x.transpose(2, 4, 0, 1, 3, 5).reshape(-1, height, width, x.shape[-1]))
         kernel = kernel.reshape(size, block, size, block, -1).swapaxes(1, 2).reshape(size, size, len(x), -1)
         stride //= block
     size = len(kernel)
@@ -56,7 +59,11 @@ class Convolutions(nn.Module):
                 layer |= {"scale": (nn.initializers.ones, (channels,)), "shift": layer["bias"]}
             weights.append({name: self.param(f"{name}_{i}", *how, jnp.float32) for name, how in layer.items()})
             side, inputs = (side - size) // stride + 1, channels
-        return jax.lax.platform_dependent(x, weights, cpu=self.on_cpu, default=self.elsewhere)
+        cpu: Callable[..., jax.Array] = self.on_cpu
+        if x.shape[1] >= _LARGE:  # slices of a large image overflow the cache: take them only for the gradient
+            cpu = jax.custom_vjp(self.elsewhere)
+            cpu.defvjp(functools.partial(jax.vjp, self.on_cpu), lambda pull_back, change: pull_back(change))
+        return jax.lax.platform_dependent(x, weights, cpu=cpu, default=self.elsewhere)
 
     @nn.nowrap
     def on_cpu(self, x: jax.Array, weights: list[Layer]) -> jax.Array:

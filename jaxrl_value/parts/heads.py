@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxrl_value.errors import InputError, check_count, check_flag
 from jaxrl_value.parts.control import stored
+from jaxrl_value.parts.dense import Dense, matmul
 from jaxrl_value.parts.sampling import fold_in, uniform
 from jaxrl_value.parts.torsos import widths
 from jaxrl_value.parts.transition import PyTree
@@ -69,7 +70,7 @@ class NoisyDense(nn.Module):
             noise = stored(jnp.sign(normal) * jnp.sqrt(jnp.abs(normal)))
             kernel = kernel + kernel_spread * jnp.outer(noise[:inputs], noise[inputs:])
             bias = bias + bias_spread * noise[inputs:]
-        return x @ kernel + bias
+        return matmul(x, kernel) + bias
 
 
 class QNetwork(nn.Module):
@@ -110,5 +111,5 @@ class QNetwork(nn.Module):
                 key = None if noise is None else fold_in(noise, 2 * depth + stream)
                 x = NoisyDense(width, name=name)(x, key)
             else:
-                x = nn.Dense(width, name=name)(x)
+                x = Dense(width, name=name)(x)
         return x.reshape(len(x), actions, self.outputs)

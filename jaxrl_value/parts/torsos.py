@@ -1,6 +1,6 @@
 """Torsos: networks from a batch of observations to a batch of features. Any flax.linen module can be one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxrl_value.errors import InputError, check_count, check_flag
 from jaxrl_value.parts.convolution import Convolutions
+from jaxrl_value.parts.dense import Dense
 from jaxrl_value.parts.transition import PyTree
 
 
@@ -48,9 +49,9 @@ class Torso(nn.Module):
         check_flag("network.layer_norm", self.layer_norm)
 
     @nn.nowrap
-    def _dense(self, x: jax.Array) -> jax.Array:
+    def _dense(self, x: jax.Array, layer: Callable[[int], nn.Module] = Dense) -> jax.Array:
         for width in self.hidden:
-            x = nn.Dense(width)(x)
+            x = layer(width)(x)
             x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
         return x
 
@@ -88,7 +89,8 @@ class ConvNet(Torso):
 
     @nn.compact
     def __call__(self, obs: jax.Array) -> jax.Array:
-        return self._dense(Convolutions(self.convolutions, self.layer_norm)(_as_image(obs)))
+        features = Convolutions(self.convolutions, self.layer_norm)(_as_image(obs))
+        return self._dense(features, nn.Dense)  # these lie transposed already, which suits the usual gradient
 
 
 class NatureCNN(ConvNet):

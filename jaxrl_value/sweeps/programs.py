@@ -17,7 +17,10 @@ from jaxrl_value.parts.transition import PyTree
 # These hold for our own programs only. The second keeps the weights from being copied on each update.
 _ON_CPU = (("xla_cpu_prefer_vector_width", 512), ("xla_cpu_copy_insertion_use_region_analysis", True))
 # Splitting a small loop across cores costs more than it gains, and the other cores have runs of their own.
-_ONE_CORE = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
+_ONE_CORE = (
+    ("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),
+    ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"),
+)
 
 
 def flatten(agent: Agent, env: Env) -> tuple[list[Any], Any]:

@@ -43,9 +43,7 @@ def test_many_envs_in_one_cell_never_overshoot_their_mean(states, visits, rate):
         state = update(agent, state, step(cells, cells, targets, terminated=True))
         for cell in range(3):
             mine = targets[cells == cell]
-            assert_allclose(
-                state.q[cell, 0], (1 - (1 - rate) ** (done * len(mine))) * mine.sum() / max(len(mine), 1), atol=1e-4
-            )
+            assert_allclose(state.q[cell, 0], (1 - (1 - rate) ** done) * mine.sum() / max(len(mine), 1), atol=1e-4)
 
 
 @pytest.mark.parametrize("num_envs, states", [(1, 2), (4, 2), (4, 50)])
@@ -72,6 +70,11 @@ def test_thousands_of_envs_solve_slippery_frozen_lake():
     assert runs.scores["score"].min() >= 0.72
     assert_allclose(runs.evaluate(20_000).mean(1), runs.scores["score"], atol=0.012)
     assert_allclose(runs.scores["optimal_return"], 0.744190, atol=1e-6)
+
+
+def test_many_envs_average_out_the_noise_of_a_constant_rate():
+    agent = jv.QLearning(learning_rate=0.1, epsilon=0.3, num_envs=4096, total_steps=10**8)
+    assert jv.train(agent, jv.make_env("FrozenLake-v1"), seeds=2).scores["score"].min() >= 0.72
 
 
 def test_the_frozen_lake_learning_curve():

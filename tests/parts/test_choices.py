@@ -72,6 +72,12 @@ def test_counts_are_exact(start, more):
     assert (int(after), int(after - Count.of(start))) == (start + more, more)
 
 
+def test_work_that_is_not_due_is_not_hoisted_out_of_its_condition():
+    program = jax.jit(lambda flag, x: when(flag, lambda old: old + jnp.sin(x), x)).lower(True, jnp.ones(999)).compile()
+    entry = program.as_text().split("ENTRY")[1]
+    assert "sin" in program.as_text() and "sin" not in entry
+
+
 def test_under_vmap_each_run_gets_its_own_count_and_idle_work_is_skipped():
     counted = jax.vmap(jax.vmap(lambda n: repeat(n, lambda i, active, x: x + active, 0)))(jnp.array([[0, 3], [1, 2]]))
     assert_array_equal(counted, [[0, 3], [1, 2]])

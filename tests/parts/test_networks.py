@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_value as jv
 from jaxrl_value.parts.convolution import Convolutions, by_slices, native
+from jaxrl_value.parts.dense import matmul
 from jaxrl_value.parts.heads import QNetwork, dueling
 from tests.support import KEY
 
@@ -18,6 +19,13 @@ def count(network, obs):
 def test_parameter_counts():
     assert count(QNetwork(jv.MLP((128, 128)), jv.Head(), 2), jnp.zeros((1, 4))) == 17_410
     assert count(QNetwork(jv.NatureCNN(), jv.Head(), 18), jnp.zeros((1, 4, 84, 84), jnp.uint8)) == 1_693_362
+
+
+@pytest.mark.parametrize("shape", [(3, 20), (20, 3), (20, 20)])
+def test_our_matrix_product_has_the_usual_gradients(shape):
+    x, kernel = jax.random.normal(KEY, (5, shape[0])), jax.random.normal(jax.random.key(1), shape)
+    ours, usual = (jax.grad(lambda *a, f=f: jnp.sin(f(*a)).sum(), (0, 1))(x, kernel) for f in (matmul, jnp.matmul))
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), ours, usual)
 
 
 def test_dueling():
