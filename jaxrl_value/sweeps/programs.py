@@ -17,10 +17,9 @@ from jaxrl_value.parts.transition import PyTree
 # These hold for our own programs only. The second keeps the weights from being copied on each update.
 _ON_CPU = (("xla_cpu_prefer_vector_width", 512), ("xla_cpu_copy_insertion_use_region_analysis", True))
 # Splitting a small loop across cores costs more than it gains, and the other cores have runs of their own.
-_ONE_CORE = (
-    ("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),
-    ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"),
-)
+_ONE_CORE = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
+# A large network spreads over the cores best when XLA leaves only the matrix products to its kernel library.
+_ALL_CORES = (("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),)
 
 
 def flatten(agent: Agent, env: Env) -> tuple[list[Any], Any]:
@@ -62,7 +61,7 @@ class Layout:
             size > 1 and any(x is not other[i] and not np.array_equal(x, other[i]) for other, _ in rest)
             for i, x in enumerate(first)
         )
-        options = _ON_CPU + (_ONE_CORE if one_core else ())
+        options = _ON_CPU + (_ONE_CORE if one_core else _ALL_CORES)
         return cls(structure, varies, size, devices, options if devices[0].platform == "cpu" else ())
 
     def sharding(self, by_run: bool) -> jax.sharding.Sharding:

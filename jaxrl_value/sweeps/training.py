@@ -125,7 +125,7 @@ class Program:
 
     def _engine(self, size: int, groups: int) -> Engine:
         settings = [(self.sweep.settings[i].agent, self.sweep.settings[i].env) for i in self.indices]
-        one_core = groups > 1 or self.first.agent.work(self.state.agent) < capacity.SHARED_WORK
+        one_core = groups * len(self.devices) > 1 or self.first.agent.work(self.state.agent) < capacity.SHARED_WORK
         layout = Layout.of(settings, size, self.devices, one_core)
         return engine_for(layout, layout.numbers(settings[:1]), self.state)
 
