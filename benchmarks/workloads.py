@@ -198,7 +198,7 @@ WORKLOADS = {
     ),
     "host-pong": Workload(
         "dqn",
-        HOST_DQN | PONG | {"warmup_steps": 100, "total_steps": 1_000},
+        HOST_DQN | PONG | {"warmup_steps": 100, "total_steps": 4_000},
         ("stable-baselines3",),
         {"0.10": Target(1.5)},
         repeats=2,

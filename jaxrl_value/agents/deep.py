@@ -174,7 +174,8 @@ class DeepAgent(Agent, kw_only=True):
     def _descend(self, state: DeepState, learner: Learner, gradient: PyTree, q: jax.Array) -> Learner:
         """One gradient update; `q` holds the batch's action values."""
         if self.max_grad_norm is not None:
-            shrink = self.max_grad_norm / jnp.maximum(optax.tree.norm(gradient), self.max_grad_norm)
+            norm = jnp.sqrt(sum(jnp.vdot(x, x) for x in jax.tree.leaves(gradient)))  # stores no squares
+            shrink = self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm)
             gradient = optax.tree.scale(shrink, gradient)
         optimizer = self._optimizer(value_at(self.learning_rate, self.progress(state)))
         change, moments = optimizer.update(gradient, learner.optimizer, learner.params)

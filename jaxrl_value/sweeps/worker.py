@@ -17,7 +17,7 @@ from jaxrl_value.sweeps.results import Result
 
 Callback = Callable[[int, dict[str, float]], None]
 
-_CALL_SECONDS = 0.5  # the longest that Ctrl-C or the progress bar should wait
+_CALL_SECONDS = 1.0  # the longest that Ctrl-C or the progress bar should wait
 _SAVE_SHARE = 0.02  # of the time, at most, goes to checkpoints
 
 
