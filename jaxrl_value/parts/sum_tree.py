@@ -47,5 +47,5 @@ def find(tree: Tree, share: jax.Array) -> tuple[jax.Array, jax.Array]:
         limits = thresholds(weights)
         child = stored(choose(limits, point))
         index, picked = index * WIDTH + child, (np.arange(len(share)), child)
-        point = stored(point - limits.at[picked].get(**VALID))
+        point = stored(jnp.maximum(point - limits.at[picked].get(**VALID), 0))  # a fused multiply-add can dip below
     return index, weights.at[picked].get(**VALID)

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -89,6 +89,7 @@ def test_priorities_do_not_drift(capacity):
 
 
 @given(st.lists(st.sampled_from([0, 0, 1e-9, 1, 3, 1e9]), min_size=300, max_size=300).filter(any))
+@example([0] * 213 + [1e-9] * 42 + [0] * 37 + [1e-9] * 8)  # where rounding once led to a leaf of no weight
 def test_the_tree_finds_what_a_cumulative_sum_does(weights):
     weights, shares = np.array(weights, np.float32), np.linspace(0, 1, 101, dtype=np.float32)
     found, _ = jax.jit(sum_tree.find)(jax.jit(sum_tree.put)(sum_tree.init(300), np.arange(300), weights), shares)

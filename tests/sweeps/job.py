@@ -31,4 +31,5 @@ def disturb(how):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for jobs in the background
     train(sys.argv[1], **disturb(sys.argv[2]) if sys.argv[2:] else {})
