@@ -1,4 +1,4 @@
-"""Compiling a function of one run for a group of runs: by `vmap` within a device, and by `shard_map` across them."""
+"""Compiling a function of one run for a group of runs: by `vmap`, with the runs sharded over the devices."""
 
 import dataclasses
 import functools
@@ -101,23 +101,18 @@ class Layout:
 def grouped(function: Callable[..., Any], layout: Layout, donate: bool = False) -> Any:
     """`function(agent, env, own, *common)` as a jitted function of `(shared, varying, own, *common)`.
 
-    `own` and the results have a row for each run. A device with one run gets a program without `vmap`.
+    `own` and the results have a row for each run, and XLA shards the work as those rows are sharded. (`shard_map`
+    would spare the devices from agreeing on each condition, but JAX 0.11.2 crashes compiling it over a DQN's state.)
+    A lone run gets a program without `vmap`.
     """
 
-    def on_device(shared: list[Any], varying: list[Any], own: PyTree, common: tuple[Any, ...]) -> PyTree:
+    def whole(shared: list[Any], varying: list[Any], own: PyTree, *common: Any) -> PyTree:
         def one(varying: list[Any], own: PyTree) -> PyTree:
             return function(*layout.setting(shared, varying), own, *common)
 
-        if layout.size > len(layout.devices):
+        if layout.size > 1:
             return jax.vmap(one)(varying, own)
         return jax.tree.map(lambda x: x[None], one(*jax.tree.map(lambda x: x[0], (varying, own))))
-
-    def whole(shared: list[Any], varying: list[Any], own: PyTree, *common: Any) -> PyTree:
-        spread: Any = on_device
-        if len(layout.devices) > 1:
-            specs = P(), P("runs"), P("runs"), P()
-            spread = jax.shard_map(on_device, mesh=layout.mesh, in_specs=specs, out_specs=P("runs"), check_vma=False)
-        return spread(shared, varying, own, common)
 
     whole.__name__ = function.__name__.strip("_")
     return jax.jit(
