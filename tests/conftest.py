@@ -6,6 +6,7 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+jax.config.update("jax_default_matmul_precision", "highest")  # a GPU's default keeps three digits
 
 
 @pytest.fixture(autouse=True, scope="session")

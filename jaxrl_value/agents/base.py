@@ -42,6 +42,7 @@ class Agent(struct.PyTreeNode, kw_only=True):
     num_envs: int = static(1)
     name: str = static("")
     logs: ClassVar[tuple[str, ...]] = ()  # the names in the info of `update`
+    unroll: ClassVar[int] = 1  # steps that an accelerator launches at once; 0 if each waits for the host anyway
 
     def __post_init__(self) -> None:
         if type(self.total_steps) is int and 2**31 <= self.total_steps < 2**63:  # jit takes no larger integer
@@ -86,6 +87,11 @@ class Agent(struct.PyTreeNode, kw_only=True):
     def cycle(self) -> int:
         """Steps of all envs after which everything seen has been learned from. Runs are whole cycles long."""
         return 1
+
+    @property
+    def constants(self) -> tuple[tuple[str, float], ...]:
+        """The fields, with their values, that make a faster program when they are compiled in."""
+        return ()
 
     def progress(self, state: AgentState) -> Progress:
         return Progress(state.clock.steps.value / self.total_steps, state.clock.episodes.value / self.num_envs)

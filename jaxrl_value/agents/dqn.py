@@ -1,5 +1,6 @@
 """DQN (Mnih et al. 2015). Every variant is this one agent with other members in its slots."""
 
+import math
 from typing import Any, ClassVar
 
 import jax
@@ -11,6 +12,7 @@ from jaxrl_value.agents.deep import DeepAgent, DeepState, Learner, check_slot
 from jaxrl_value.errors import InputError, check_count, check_number
 from jaxrl_value.parts.backups import Backup, Estimates, Greedy
 from jaxrl_value.parts.control import repeat, select, when
+from jaxrl_value.parts.devices import on_cpu
 from jaxrl_value.parts.exploration import one_hot
 from jaxrl_value.parts.losses import weighted_mean
 from jaxrl_value.parts.replay import Batch, Ring, UniformReplay
@@ -92,13 +94,15 @@ class DQN(DeepAgent, kw_only=True):
             )
             new = select(active, self._descend(state, old, gradient, details["q"]), old)
             sync = active & (new.updates % jnp.int32(self.target_period) == 0)
-            target = when(sync, lambda stale: self._follow(new.params, stale), target)
+            target = when(sync, lambda stale: self._follow(new.params, stale), target, cheap=True)
             priorities = self.replay.reprioritize(memory, batch.index, details["priority"], active).priorities
             added = {"loss": sums["loss"] + loss, "clipped": sums["clipped"] + details["clipped"]}
             return new, target, priorities, select(active, added, sums)
 
         sums = {"loss": jnp.float32(0), "clipped": jnp.float32(0)}
-        learner, target, priorities, sums = repeat(due, learn, (state.learner, state.target, ring.priorities, sums))
+        turns = math.ceil(self.updates_per_step) if self.constants else None
+        carry = state.learner, state.target, ring.priorities, sums
+        learner, target, priorities, sums = repeat(due, learn, carry, turns)
         ring = ring.replace(priorities=priorities)
         info = {"updates": due} | {name: value / due for name, value in sums.items()}
         return state.replace(learner=learner, target=target, ring=ring, credit=credit - due), info
@@ -133,6 +137,11 @@ class DQN(DeepAgent, kw_only=True):
     def memory(self, state: Any) -> dict[str, int]:
         batch = 8 * self.batch_size * size_in_bytes(state.spec.leaves)
         return super().memory(state) | {"replay.capacity": size_in_bytes(state.ring), "batch_size": batch}
+
+    @property
+    def constants(self) -> tuple[tuple[str, float], ...]:
+        fixed = not on_cpu() and is_known(self.updates_per_step) and self.updates_per_step > 0.5
+        return (("updates_per_step", self.updates_per_step),) if fixed else ()
 
     @property
     def _value(self) -> Value:

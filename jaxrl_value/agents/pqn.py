@@ -57,6 +57,7 @@ class PQN(DeepAgent, kw_only=True):
     epochs: int = static(2)
     trace_decay: float = 0.65
     logs: ClassVar[tuple[str, ...]] = "updates", "loss"
+    unroll: ClassVar[int] = 0
 
     def init(self, key: jax.Array, spec: Spec) -> PQNState:
         shared, shape = self._start(key, spec), (self.rollout_steps, self.num_envs)
@@ -72,7 +73,8 @@ class PQN(DeepAgent, kw_only=True):
             return best_value(self._predict(acted, acted.learner.params, obs, None)[..., 0], mask)
 
         value = value_of(t.obs, t.mask)  # compiled together with `act`, this shares its pass through the network
-        final = when(full | jnp.any(t.truncated), lambda _: value_of(t.next_obs, t.next_mask), jnp.zeros_like(value))
+        cut = full | jnp.any(t.truncated)
+        final = when(cut, lambda _: value_of(t.next_obs, t.next_mask), jnp.zeros_like(value), cheap=True)
         rollout = jax.tree.map(
             lambda old, new: jax.lax.dynamic_update_index_in_dim(old, jnp.asarray(new, old.dtype), state.row, 0),
             state.rollout,

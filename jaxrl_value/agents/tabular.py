@@ -15,6 +15,7 @@ from jaxrl_value.parts.exploration import best_value, epsilon_greedy, sample_act
 from jaxrl_value.parts.policies import TablePolicy
 from jaxrl_value.parts.returns import discount
 from jaxrl_value.parts.schedules import PerVisit, Schedule, check_schedule, value_at
+from jaxrl_value.parts.segments import sum_and_count
 from jaxrl_value.parts.transition import Spec, Transition
 
 
@@ -42,6 +43,7 @@ class Tabular(Agent, kw_only=True):
     learning_rate: float | Schedule = 0.1
     initial_value: float = 0.0
     tables: ClassVar[int] = 1
+    unroll: ClassVar[int] = 8
 
     def check(self, spec: Spec) -> None:
         super().check(spec)
@@ -99,11 +101,10 @@ class Tabular(Agent, kw_only=True):
         def add(table: jax.Array, values: Any) -> jax.Array:
             return table.at[cell].add(values, **VALID)
 
-        if q.size <= self.num_envs:  # a small table: sum the targets and their count in one pass, then move it all
-            slots = jnp.zeros(q.size, jnp.complex64).at[cell[0] * q.shape[1] + cell[1]]
-            sums = slots.add(jax.lax.complex(stored(target), count), **VALID).reshape(q.shape)
-            visits = None if visits is None else visits + (sums.imag > 0)
-            q += jnp.where(sums.imag > 0, self._rate(state, visits) * (sums.real / sums.imag - q), 0)
+        if q.size <= self.num_envs:  # a small table: move it all
+            sums, count = (x.reshape(q.shape) for x in sum_and_count(target, cell[0] * q.shape[1] + cell[1], q.size))
+            visits = None if visits is None else visits + (count > 0)
+            q += jnp.where(count > 0, self._rate(state, visits) * (sums / count - q), 0)
         else:
             if scratch is not None:
                 scratch = add(scratch, count)

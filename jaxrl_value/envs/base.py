@@ -75,8 +75,8 @@ class Env(struct.PyTreeNode, kw_only=True):
         raise NotImplementedError
 
     def restart(self, key: jax.Array, view: View, done: jax.Array) -> View:
-        """Start new episodes where `done`. A step on which none ends computes no reset."""
-        return when(jnp.any(done), lambda old: select(done, self.reset(key, len(done)), old), view)
+        """Start new episodes where `done`. On a CPU, a step on which none ends computes no reset."""
+        return when(jnp.any(done), lambda old: select(done, self.reset(key, len(done)), old), view, cheap=True)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"

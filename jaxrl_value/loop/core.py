@@ -9,6 +9,7 @@ from flax import struct
 
 from jaxrl_value.agents.base import Agent, Info
 from jaxrl_value.envs.base import Env, View
+from jaxrl_value.parts.control import loop
 from jaxrl_value.parts.counters import Clock, Count
 from jaxrl_value.parts.sampling import key_of, split
 from jaxrl_value.parts.transition import Spec, Transition
@@ -90,7 +91,7 @@ def abandon_episodes(state: TrainState, view: View) -> TrainState:
 
 def advance(agent: Agent, env: Env, state: TrainState, steps: jax.Array | int) -> TrainState:
     """Take `steps` steps of every env. The result is the same however a run is cut into calls."""
-    return jax.lax.fori_loop(0, steps, lambda _, now: one_step(agent, env, now), state)
+    return loop(steps, functools.partial(one_step, agent, env), state, 0 if env.on_host else agent.unroll)
 
 
 def take_metrics(agent: Agent, state: TrainState) -> tuple[TrainState, Info]:
@@ -122,7 +123,6 @@ def init(agent: Agent, env: Env, key: jax.Array) -> TrainState:
     return start(agent, env, key)
 
 
-@functools.partial(jax.jit, static_argnames="steps")
 def train_step(agent: Agent, env: Env, state: TrainState, steps: int = 1) -> tuple[TrainState, Info]:
     """Take `steps` steps of each of the agent's envs, in one `lax.scan`, and learn from them.
 
@@ -134,4 +134,9 @@ def train_step(agent: Agent, env: Env, state: TrainState, steps: int = 1) -> tup
         loss, updates: For a deep agent, this call's mean loss (NaN without an update), and the updates so far.
         clipped: For DQN, the share of targets outside a `Categorical` value's range.
     """
-    return take_metrics(agent, advance(agent, env, state, steps))
+    return _train_step(agent, env, state, steps, agent.constants)
+
+
+@functools.partial(jax.jit, static_argnames=("steps", "constants"))
+def _train_step(agent: Agent, env: Env, state: TrainState, steps: int, constants: Any) -> tuple[TrainState, Info]:
+    return take_metrics(agent, advance(agent.replace(**dict(constants)), env, state, steps))

@@ -1,7 +1,8 @@
 """A stack of unpadded convolutions, in the form that is fast on each platform, with the same parameters on all.
 
-Inside a loop, XLA's CPU convolution has a very slow gradient. There we take shifted slices and one matrix product,
-with the batch as the last axis, so that the slices and LayerNorm both run over long contiguous rows.
+XLA's own convolution has a very slow gradient inside a CPU loop, and a GPU takes one for each run under `vmap`.
+So small images take shifted slices and one matrix product, with the batch as the last axis: the slices and LayerNorm
+then both run over long contiguous rows.
 """
 
 import functools
@@ -15,6 +16,7 @@ import jax.numpy as jnp
 
 from jaxrl_value.errors import InputError
 from jaxrl_value.parts.control import stored
+from jaxrl_value.parts.devices import on_cpu
 
 Layer = dict[str, jax.Array]
 _LARGE = 36  # pixels
@@ -59,18 +61,20 @@ class Convolutions(nn.Module):
                 layer |= {"scale": (nn.initializers.ones, (channels,)), "shift": layer["bias"]}
             weights.append({name: self.param(f"{name}_{i}", *how, jnp.float32) for name, how in layer.items()})
             side, inputs = (side - size) // stride + 1, channels
-        cpu: Callable[..., jax.Array] = self.on_cpu
-        if x.shape[1] >= _LARGE:  # slices of a large image overflow the cache: take them only for the gradient
-            cpu = jax.custom_vjp(self.elsewhere)
-            cpu.defvjp(functools.partial(jax.vjp, self.on_cpu), lambda pull_back, change: pull_back(change))
-        return jax.lax.platform_dependent(x, weights, cpu=cpu, default=self.elsewhere)
+        if x.shape[1] < _LARGE:
+            return self.sliced(x, weights)
+        if not on_cpu():
+            return self.whole(x, weights)
+        mixed = jax.custom_vjp(self.whole)  # slices of a large image overflow the cache: take them for the gradient
+        mixed.defvjp(functools.partial(jax.vjp, self.sliced), lambda pull_back, change: pull_back(change))
+        return mixed(x, weights)
 
     @nn.nowrap
-    def on_cpu(self, x: jax.Array, weights: list[Layer]) -> jax.Array:
+    def sliced(self, x: jax.Array, weights: list[Layer]) -> jax.Array:
         return self._apply(x.swapaxes(0, 3), weights, by_slices, 0).reshape(-1, len(x)).T
 
     @nn.nowrap
-    def elsewhere(self, x: jax.Array, weights: list[Layer]) -> jax.Array:
+    def whole(self, x: jax.Array, weights: list[Layer]) -> jax.Array:
         return jnp.moveaxis(self._apply(x, weights, native, 3), 3, 1).reshape(len(x), -1)
 
     @nn.nowrap

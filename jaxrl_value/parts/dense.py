@@ -7,13 +7,18 @@ import flax.linen as nn
 import jax
 
 from jaxrl_value.parts.control import stored
+from jaxrl_value.parts.devices import on_cpu
 
 _NARROW = 8
 
 
-@jax.custom_vjp
 def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """[batch, inputs] @ [inputs, outputs]"""
+    return _for_cpu(x, kernel) if on_cpu() else x @ kernel
+
+
+@jax.custom_vjp
+def _for_cpu(x: jax.Array, kernel: jax.Array) -> jax.Array:
     return x @ kernel
 
 
@@ -29,7 +34,7 @@ def _gradients(saved: tuple[jax.Array, jax.Array], change: jax.Array) -> tuple[j
     return change @ kernel.T, for_kernel
 
 
-matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _gradients)
+_for_cpu.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _gradients)
 
 
 def _dot_general(x: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> jax.Array:

@@ -45,6 +45,7 @@ class Layout:
 
     structure: Any
     varies: tuple[bool, ...]
+    constants: tuple[tuple[str, float], ...]
     size: int
     devices: tuple[Any, ...]
     options: tuple[tuple[str, Any], ...]
@@ -62,7 +63,15 @@ class Layout:
             for i, x in enumerate(first)
         )
         options = _ON_CPU + (_ONE_CORE if one_core else _ALL_CORES)
-        return cls(structure, varies, size, devices, options if devices[0].platform == "cpu" else ())
+        constants, *others = {agent.constants for agent, _ in settings}
+        return cls(
+            structure,
+            varies,
+            () if others else constants,
+            size,
+            devices,
+            options if devices[0].platform == "cpu" else (),
+        )
 
     def sharding(self, by_run: bool) -> jax.sharding.Sharding:
         if len(self.devices) == 1:
@@ -94,7 +103,8 @@ class Layout:
 
     def setting(self, shared: list[Any], varying: list[Any]) -> tuple[Agent, Env]:
         sources = iter(shared), iter(varying)
-        return self.structure.unflatten([next(sources[varies]) for varies in self.varies])
+        agent, env = self.structure.unflatten([next(sources[varies]) for varies in self.varies])
+        return agent.replace(**dict(self.constants)), env
 
 
 @functools.lru_cache(maxsize=256)
@@ -121,9 +131,3 @@ def grouped(function: Callable[..., Any], layout: Layout, donate: bool = False) 
         out_shardings=layout.sharding(True),
         compiler_options=dict(layout.options),
     )
-
-
-def local_devices() -> list[Any]:
-    """This process's devices, or the one that `jax.default_device` has chosen."""
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)

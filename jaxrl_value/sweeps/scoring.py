@@ -12,10 +12,11 @@ from jaxrl_value.envs.base import Env
 from jaxrl_value.errors import InputError
 from jaxrl_value.loop.evaluation import evaluate
 from jaxrl_value.models import MDP, evaluate_policy, solve
+from jaxrl_value.parts.devices import local_devices
 from jaxrl_value.parts.policies import Policy
 from jaxrl_value.parts.sampling import key_of
 from jaxrl_value.sweeps.plan import Setting
-from jaxrl_value.sweeps.programs import Layout, grouped, local_devices
+from jaxrl_value.sweeps.programs import Layout, grouped
 
 EPISODES = 32
 _EXACT_WORK = 3e8  # outcomes × time limit; above this, a score comes from episodes

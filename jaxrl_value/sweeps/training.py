@@ -15,13 +15,14 @@ import numpy as np
 from jaxrl_value.agents.base import Agent
 from jaxrl_value.envs.base import Env
 from jaxrl_value.errors import check_number
+from jaxrl_value.parts.devices import local_devices
 from jaxrl_value.parts.transition import size_in_bytes
 from jaxrl_value.sweeps import capacity, hosts
 from jaxrl_value.sweeps.encoding import pack, unpack
 from jaxrl_value.sweeps.engines import Engine, engine_for, state_shapes
 from jaxrl_value.sweeps.folder import Folder
 from jaxrl_value.sweeps.plan import Setting, Sweep
-from jaxrl_value.sweeps.programs import Layout, local_devices, signature
+from jaxrl_value.sweeps.programs import Layout, signature
 from jaxrl_value.sweeps.progress import show_progress
 from jaxrl_value.sweeps.results import Result
 from jaxrl_value.sweeps.runs import Runs

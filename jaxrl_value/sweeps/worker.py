@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrl_value.sweeps import checkpoints, scoring
@@ -76,7 +77,7 @@ class Worker:
         return result
 
     def _log(self, runs: list[int], metrics: dict[str, Any], **common: float) -> dict[str, np.ndarray]:
-        point = {name: np.array(values)[: len(runs)] for name, values in metrics.items()}
+        point = {name: np.array(values[: len(runs)]) for name, values in jax.device_get(metrics).items()}
         point |= {name: np.full(len(runs), value) for name, value in common.items()}
         if self.callback:
             with self._lock:

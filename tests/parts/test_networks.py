@@ -41,30 +41,21 @@ def test_noise_needs_a_key():
 
 
 @pytest.mark.parametrize("size, stride", [(3, 1), (8, 4), (3, 2), (2, 4), (6, 4)])
-def test_the_cpu_convolution_equals_xlas(size, stride):
+def test_the_sliced_convolution_equals_xlas(size, stride):
     rng = np.random.default_rng(0)
     x, kernel = rng.normal(size=(2, 21, 18, 3)).astype("f"), rng.normal(size=(size, size, 3, 5)).astype("f")
     ours = jax.jit(by_slices, static_argnums=2)(x.swapaxes(0, 3), kernel, stride).swapaxes(0, 3)
     assert_allclose(ours, native(x, kernel, stride), atol=1e-4)
 
 
-def test_both_platforms_compute_flaxs_layers():
+def test_both_forms_compute_flaxs_layers():
     module, x = Convolutions(((4, 3, 1),), True), jax.random.normal(KEY, (2, 6, 7, 3))
     rng = np.random.default_rng(0)
     weights = {name[:-2]: rng.normal(size=w.shape).astype("f") for name, w in module.init(KEY, x)["params"].items()}
     wanted = nn.Conv(4, (3, 3), padding="VALID").apply({"params": {k: weights[k] for k in ("kernel", "bias")}}, x)
     wanted = nn.relu(nn.LayerNorm().apply({"params": {"scale": weights["scale"], "bias": weights["shift"]}}, wanted))
-    for form in module.on_cpu, module.elsewhere:
+    for form in module.sliced, module.whole:
         assert_allclose(form(x, [weights]), wanted.transpose(0, 3, 1, 2).reshape(2, -1), atol=1e-4)
-
-
-def test_no_cpu_trick_is_on_a_gpus_path():
-    env = jv.make_env("Breakout-MinAtar")
-    agent = jv.make_agent("rainbow", env, network=jv.ConvNet())
-    traced = jv.train_step.trace(agent, env, jax.eval_shape(lambda: jv.init(agent, env, KEY)))
-    cpu, gpu = (traced.lower(lowering_platforms=(platform,)).as_text() for platform in ("cpu", "cuda"))
-    assert "stablehlo.convolution" in gpu and "stablehlo.convolution" not in cpu
-    assert "optimization_barrier" in cpu and "optimization_barrier" not in gpu
 
 
 @pytest.mark.parametrize("shape", [(40, 40), (40, 40, 1), (4, 40, 40), (40, 40, 4), (4, 40, 40, 3)])
