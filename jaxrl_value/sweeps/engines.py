@@ -17,11 +17,12 @@ from jaxrl_value.loop import core
 from jaxrl_value.parts.control import select
 from jaxrl_value.parts.sampling import key_of
 from jaxrl_value.parts.transition import PyTree, shapes
+from jaxrl_value.sweeps.plan import LOG_POINTS
 from jaxrl_value.sweeps.programs import Layout, grouped
 
 Numbers = tuple[list[Any], list[Any]]
-# (steps, whether to take the metrics) -> (state, metrics)
-Advance = Callable[[int, bool], tuple[core.TrainState, dict[str, jax.Array]]]
+# (the steps in each stretch, how many of the stretches end in a log point) -> (state, metrics [runs, log points])
+Advance = Callable[[Sequence[int], int], tuple[core.TrainState, dict[str, np.ndarray]]]
 
 
 def _start(agent: Agent, env: Env, seed: jax.Array) -> core.TrainState:
@@ -32,10 +33,18 @@ def _start(agent: Agent, env: Env, seed: jax.Array) -> core.TrainState:
     return core.begin(agent, env.spec, key, View(env.spec.zeros(agent.num_envs), mask, jnp.int32(0)))
 
 
-def _advance(agent: Agent, env: Env, state: core.TrainState, steps: jax.Array, log: jax.Array) -> Any:
-    state = core.advance(agent, env, state, steps)
-    logged, metrics = core.take_metrics(agent, state)
-    return state.replace(tally=select(log, logged.tally, state.tally)), metrics
+def _advance(agent: Agent, env: Env, state: core.TrainState, stretches: jax.Array, points: jax.Array) -> Any:
+    """One call passes many log points, as a call costs milliseconds on an accelerator."""
+
+    def stretch(i: jax.Array, carry: Any) -> Any:
+        state = core.advance(agent, env, carry[0], stretches[i])
+        logged, metrics = core.take_metrics(agent, state)
+        table = jax.tree.map(lambda column, value: column.at[i].set(value), carry[1], metrics)
+        return state.replace(tally=select(i < points, logged.tally, state.tally)), table
+
+    metrics = jax.eval_shape(core.take_metrics, agent, state)[1]
+    table = jax.tree.map(lambda x: jnp.zeros(LOG_POINTS, x.dtype), metrics)
+    return jax.lax.fori_loop(np.int32(0), (stretches > 0).sum(dtype=jnp.int32), stretch, (state, table))
 
 
 def _finish(agent: Agent, env: Env, state: core.TrainState) -> Any:
@@ -63,7 +72,7 @@ class Engine:
             jobs = [
                 pool.submit(grouped(function, layout, donate).lower(*numbers, *arguments).compile)
                 for function, donate, arguments in (
-                    (_advance, True, (self.shapes, np.int32(0), np.True_)),
+                    (_advance, True, (self.shapes, np.zeros(LOG_POINTS, np.int32), np.int32(0))),
                     (_start, False, (seeds,)),
                     (_finish, False, (self.shapes,)),
                 )
@@ -76,7 +85,7 @@ class Engine:
 
     def finish(self, numbers: Numbers, state: core.TrainState, runs: int) -> tuple[PyTree, np.ndarray]:
         """Each run's policy, and whether it diverged."""
-        return jax.tree.map(lambda x: np.array(x)[:runs], self._finish(*numbers, state))
+        return jax.tree.map(lambda x: np.array(x[:runs]), jax.device_get(self._finish(*numbers, state)))
 
     @contextlib.contextmanager
     def running(self, numbers: Numbers, env: Env, state: core.TrainState) -> Iterator[Advance]:
@@ -91,10 +100,11 @@ class Engine:
                 state = core.abandon_episodes(state, jax.tree.map(lambda x: np.array(x)[None], link.view))
                 state = jax.device_put(state, self.layout.sharding(True))
 
-            def advance(steps: int, log: bool) -> tuple[core.TrainState, dict[str, jax.Array]]:
+            def advance(stretches: Sequence[int], points: int) -> tuple[core.TrainState, dict[str, np.ndarray]]:
                 nonlocal state
-                state, metrics = self._advance(*numbers, state, np.int32(steps), np.bool_(log))
-                jax.block_until_ready(metrics)
+                padded = np.array([*stretches, *[0] * (LOG_POINTS - len(stretches))], np.int32)
+                state, metrics = self._advance(*numbers, state, padded, np.int32(points))
+                metrics = {name: np.array(x[:, :points]) for name, x in jax.device_get(metrics).items()}
                 if link:
                     link.check()
                 return state, metrics

@@ -20,6 +20,8 @@ _ON_CPU = (("xla_cpu_prefer_vector_width", 512), ("xla_cpu_copy_insertion_use_re
 _ONE_CORE = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
 # A large network spreads over the cores best when XLA leaves only the matrix products to its kernel library.
 _ALL_CORES = (("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),)
+# Every kernel joins a CUDA graph, in which those that do not depend on each other run side by side.
+_ON_GPU = (("xla_gpu_graph_min_graph_size", 1), ("xla_gpu_command_buffer_scheduling_mode", "CONCURRENT"))
 
 
 def flatten(agent: Agent, env: Env) -> tuple[list[Any], Any]:
@@ -62,7 +64,7 @@ class Layout:
             size > 1 and any(x is not other[i] and not np.array_equal(x, other[i]) for other, _ in rest)
             for i, x in enumerate(first)
         )
-        options = _ON_CPU + (_ONE_CORE if one_core else _ALL_CORES)
+        options = {"cpu": _ON_CPU + (_ONE_CORE if one_core else _ALL_CORES), "gpu": _ON_GPU}
         constants, *others = {agent.constants for agent, _ in settings}
         return cls(
             structure,
@@ -70,7 +72,7 @@ class Layout:
             () if others else constants,
             size,
             devices,
-            options if devices[0].platform == "cpu" else (),
+            options.get(devices[0].platform, ()),
         )
 
     def sharding(self, by_run: bool) -> jax.sharding.Sharding:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxrl_value.sweeps import checkpoints, scoring
@@ -51,14 +50,17 @@ class Worker:
         cycles, next_save = 1, time.monotonic() + self.checkpoint_seconds
         with engine.running(numbers, settings[0].env, state) as advance:
             while done < marks[-1]:
-                mark, began = marks[len(history)], time.monotonic()
-                steps = min(cycles * agent.cycle, mark - done)
-                state, metrics = advance(steps, done + steps == mark)
-                took = time.monotonic() - began
-                done, seconds = done + steps, seconds + took
-                cycles = max(1, min(int(steps / agent.cycle * _CALL_SECONDS / (took + 1e-6)), 8 * cycles, 2**20))
-                if done == mark:
-                    history.append(self._log(runs, metrics, steps=done * agent.num_envs, seconds=seconds))
+                ahead, began = marks[len(history) :], time.monotonic()
+                end = min(done + cycles * agent.cycle, ahead[0 if self.checkpoint_seconds == 0 else -1])
+                passed = [mark for mark in ahead if mark <= end]
+                state, metrics = advance(np.diff(sorted({done, *passed, end})).tolist(), len(passed))
+                steps, took = end - done, time.monotonic() - began
+                for i, mark in enumerate(passed):
+                    point = {name: values[: len(runs), i] for name, values in metrics.items()}
+                    then = seconds + took * (mark - done) / steps
+                    history.append(self._log(runs, point, steps=mark * agent.num_envs, seconds=then))
+                done, seconds = end, seconds + took
+                cycles = max(1, min(int(steps / agent.cycle * _CALL_SECONDS / (took + 1e-6)), 32 * cycles, 2**20))
                 self.progress(steps * agent.num_envs * len(runs))
                 stopping = self.stop.is_set() and done < marks[-1]
                 if self.folder and (stopping or (time.monotonic() > next_save and done < marks[-1])):
@@ -77,8 +79,7 @@ class Worker:
         return result
 
     def _log(self, runs: list[int], metrics: dict[str, Any], **common: float) -> dict[str, np.ndarray]:
-        point = {name: np.array(values[: len(runs)]) for name, values in jax.device_get(metrics).items()}
-        point |= {name: np.full(len(runs), value) for name, value in common.items()}
+        point = metrics | {name: np.full(len(runs), value) for name, value in common.items()}
         if self.callback:
             with self._lock:
                 for i, run in enumerate(runs):
