@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import psutil
+from rich.filesize import decimal
 
 from jaxrl_value.agents.base import Agent
 from jaxrl_value.errors import InputError
@@ -59,7 +60,7 @@ def run_bytes(agent: Agent, state: TrainState, room: int) -> int:
 
 
 def too_large(what: str, need: int, room: int, field: str) -> InputError:
-    return InputError(f"{what} needs about {need / 1e9:,.1f} GB, and {room / 1e9:,.1f} GB are free. Lower {field}.")
+    return InputError(f"{what} needs about {decimal(need)}, and {decimal(room)} are free. Lower {field}.")
 
 
 def group_size(agent: Agent, state: TrainState, runs: int, devices: list[Any], room: int) -> int:

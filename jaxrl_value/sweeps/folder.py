@@ -6,7 +6,7 @@ import json
 import os
 import platform
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -93,10 +93,10 @@ class Folder:
             self.check(sweep)
             yield
 
-    def groups(self, sweep: Sweep, proposal: list[list[int]]) -> list[list[int]]:
+    def groups(self, sweep: Sweep, propose: Callable[[], list[list[int]]]) -> list[list[int]]:
         """How the runs are grouped: as stored, so that a resumed run rounds alike, or else as proposed."""
         if not (self.path / SETTINGS).exists():
-            request = _request(sweep)
+            request, proposal = _request(sweep), propose()
             if isinstance(request["env"]["source"], dict) and "model" in request["env"]["source"]:
                 write_whole(self.path / _MODEL, pack(sweep.env.mdp))
             names = "jax", "jaxlib", "flax", "optax", "gymnax", "gymnasium", "numpy", "orbax-checkpoint"

@@ -11,10 +11,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from rich.filesize import decimal
 
 from jaxrl_value.agents.base import Agent
 from jaxrl_value.envs.base import Env
-from jaxrl_value.errors import check_number
+from jaxrl_value.errors import InputError, check_number
 from jaxrl_value.parts.devices import local_devices
 from jaxrl_value.parts.transition import size_in_bytes
 from jaxrl_value.sweeps import capacity, hosts
@@ -52,25 +53,31 @@ def train(
     check_number("checkpoint_seconds", checkpoint_seconds, 0)
     sweep, folder = Sweep.of(agent, env, seeds, grid), None if out is None else Folder(out)
     programs = _programs(sweep)
-    proposal = [group for program in programs for group in program.groups()]
     _check_results_fit(programs)
+    steps = [setting.marks[-1] * setting.agent.num_envs for setting in sweep.settings for _ in sweep.seeds]
     with contextlib.ExitStack() as held:
+
+        def propose() -> list[list[int]]:
+            return [group for program in programs for group in program.groups()]
 
         def claim() -> list[list[int]]:
             if folder is None:
-                return proposal
+                return propose()
             held.enter_context(folder.claim(sweep))
-            return folder.groups(sweep, proposal)
+            return folder.groups(sweep, propose)
 
+        title = f"{agent.name or type(agent).__name__} on {env.name}"
+        advanced = held.enter_context(show_progress(title, sum(steps), progress))
+        if jax.process_count() > 1:
+            propose()  # so that the hosts compile side by side
         groups = dict(enumerate(hosts.decided_by_first(claim)))
         mine = {i: runs for i, runs in groups.items() if i % jax.process_count() == jax.process_index()}
         results = {i: result for i in mine if folder and (result := folder.read(i))}
         left = {i: runs for i, runs in mine.items() if i not in results}
-        steps = sum(len(runs) * (s := sweep.setting(runs[0])).marks[-1] * s.agent.num_envs for runs in left.values())
-        with show_progress(f"{agent.name or type(agent).__name__} on {env.name}", steps, progress) as advanced:
-            worker = Worker(sweep, folder, checkpoint_seconds, callback, advanced)
-            for program in programs:
-                results |= program.train(worker, groups, left)
+        advanced(sum(steps) - sum(steps[run] for runs in left.values() for run in runs))
+        worker = Worker(sweep, folder, checkpoint_seconds, callback, advanced)
+        for program in programs:
+            results |= program.train(worker, groups, left)
         runs = Runs.of(sweep, _from_all_hosts(list(results.values())))
     _warn_of_clipping(runs)
     return runs
@@ -88,7 +95,7 @@ class Program:
         self.bytes = capacity.run_bytes(self.first.agent, self.state, self.room)
 
     def groups(self) -> list[list[int]]:
-        """Runs of equal length, cut into groups."""
+        """Runs of equal length, cut into groups that fit. Only compiling shows the scratch memory of a step."""
         by_length: dict[int, list[int]] = {}
         for i in self.indices:
             runs = range(i * len(self.sweep.seeds), (i + 1) * len(self.sweep.seeds))
@@ -96,7 +103,13 @@ class Program:
         most = max(map(len, by_length.values()))
         size = capacity.group_size(self.first.agent, self.state, most, self.devices, self.room)
         size = 1 if self.first.env.on_host else size
-        return [runs[i : i + size] for runs in by_length.values() for i in range(0, len(runs), size)]
+        while True:
+            groups = [runs[i : i + size] for runs in by_length.values() for i in range(0, len(runs), size)]
+            if (need := self._need(self._engine(size, len(groups)))) <= self.room:
+                return groups
+            if size <= len(self.devices):
+                raise capacity.too_large("A step", need, self.room, "batch_size, num_envs or the network's size")
+            size = max(1, int(0.9 * size * self.room / need))
 
     def train(self, worker: Worker, groups: dict[int, list[int]], left: dict[int, list[int]]) -> dict[int, Result]:
         """Train those of the groups `left` that are this program's, as many at once as cores and memory allow."""
@@ -105,9 +118,11 @@ class Program:
         if not (todo := {i: runs for i, runs in own.items() if i in left}):
             return {}
         engine = self._engine(max(map(len, own.values())), len(own))
-        need = self.bytes * engine.layout.size // len(engine.layout.devices) + engine.scratch_bytes
-        if need > self.room:
-            raise capacity.too_large("A training step", need, self.room, "batch_size, num_envs or the network's size")
+        if (need := self._need(engine)) > self.room:
+            raise InputError(
+                f"The folder's runs were started in groups that need about {decimal(need)}, and "
+                f"{decimal(self.room)} are free. Resume with more memory, or choose another folder."
+            )
         on_cores = self.devices[0].platform == "cpu" and len(self.devices) == 1
         threads = max(1, min(capacity.cores(), self.room // need - bool(worker.folder))) if on_cores else 1
         x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
@@ -123,6 +138,9 @@ class Program:
         with _stop_on_signals(worker.stop), concurrent.futures.ThreadPoolExecutor(threads) as pool:
             jobs = {group: pool.submit(work, group) for group in todo}
         return {group: result for group, job in jobs.items() if (result := job.result())}
+
+    def _need(self, engine: Engine) -> int:
+        return self.bytes * engine.layout.size // len(engine.layout.devices) + engine.scratch_bytes
 
     def _engine(self, size: int, groups: int) -> Engine:
         settings = [(self.sweep.settings[i].agent, self.sweep.settings[i].env) for i in self.indices]

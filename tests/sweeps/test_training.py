@@ -66,6 +66,19 @@ def test_a_thousand_seeds_and_waves_under_little_memory(monkeypatch):
     assert len(np.unique(together.metrics["episodes"], axis=0)) == 1000
 
 
+def test_groups_shrink_until_a_steps_scratch_memory_fits_too(monkeypatch, tmp_path):
+    env = jv.make_env("CartPole-v1")
+    sizes = {"batch_size": 4096, "replay": jv.UniformReplay(4096), "warmup_steps": 0, "total_steps": 4}
+    agent = jv.DQN(network=jv.MLP((256, 256)), **sizes)  # a step's activations far outweigh the state
+    monkeypatch.setattr(capacity, "group_size", lambda agent, state, runs, *_: runs)
+    monkeypatch.setattr(capacity, "device_memory", lambda devices: 5 * 10**6)
+    with pytest.raises(jv.InputError, match="A step needs .* MB.*batch_size"):
+        jv.train(agent, env, out=tmp_path)
+    monkeypatch.setattr(capacity, "device_memory", lambda devices: 10**8)
+    runs = jv.train(agent, env, seeds=12, out=tmp_path)  # the refusal left the folder free
+    assert len(runs) == 12 and len(runs._results) > 1
+
+
 @pytest.mark.parametrize(
     "agent, field",
     [
