@@ -56,7 +56,7 @@ def _heat_map(axes: Axes, grid: Grid, v: np.ndarray, policy: np.ndarray) -> None
         for state, cell in enumerate("".join(grid.rows)):
             text, drop = (cell, 0) if inert[state] else (f"{v[state]:z.4g}", 0.33)
             style: dict[str, Any] = {"color": ink[state], "ha": "center", "va": "center", "size": 8}
-            axes.text(column[state], row[state] + drop, text, **style)
+            axes.text(int(column[state]), int(row[state]) + drop, text, **style)
 
     stride = -(-max(grid.shape) // MOST_ARROWS)
     chance = policy if policy.ndim == 2 else policy[:, None] == np.arange(len(grid.moves))

@@ -103,4 +103,4 @@ def shuffled(key: jax.Array, size: int) -> jax.Array:
     for by_column, by_row in zip(below(down, (3, width), height), below(across, (3, height), width), strict=True):
         row = stored((row + stored(by_column)[column]) % height)
         column = stored((column + stored(by_row)[row]) % width)
-    return row * width + column
+    return jnp.asarray(row * width + column)

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 import jaxrl_value as jv
 from jaxrl_value.sweeps import checkpoints
@@ -16,8 +17,9 @@ def train(out=None, seeds=3, **options):
 
 def disturb(how):
     def midway(run, metrics):
-        if how in signal.Signals.__members__ and metrics["steps"] == 160:
+        if how in signal.Signals.__members__ and metrics["steps"] == (160 if how == "SIGKILL" else 32):
             os.kill(os.getpid(), signal.Signals[how])
+            time.sleep(0.5)  # for the main thread to take the signal; the next call would end this short run
 
     def die_while_saving(path, content):
         if any(path.parent.parent.glob("[0-9]*")):
