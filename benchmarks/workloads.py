@@ -160,7 +160,7 @@ WORKLOADS = {
         ("quantecon", "mdpax"),
         {"0.10": Target(8, 20)},
         unit="states",
-        repeats=2,
+        repeats=3,
         quick=True,
     ),
     "random-mdp": Workload(

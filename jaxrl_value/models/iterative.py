@@ -71,10 +71,16 @@ def iterate(problem: Problem, v: Array | None, tol: Array, max_iterations: Array
         before, v, misses = carry
         chain = follow(problem, _apart(greedy, problem, v))
         after = _measure(chain, v, before.iterations)  # a step of the greedy policy is a full backup
-        pairs = jnp.where(unfinished(after), jnp.minimum(2 + after.iterations // 8, MOST_PAIRS), 0)
+        pairs = jnp.where(unfinished(after), jnp.minimum(1 + after.iterations, MOST_PAIRS), 0)
         # Where news must cross the model one improvement at a time, as in a maze, full sweeps carry it faster.
         paid = after.error.bound < before.error.bound * problem.gamma**pairs
-        return after, _sweep(chain, after.v, pairs), jnp.where(paid, jnp.maximum(misses - 1, 0), misses + 1)
+        misses = jnp.where(paid, jnp.maximum(misses - 1, 0), misses + 1)
+        # With few actions, several full sweeps improve the policy for the cost of setting one up to be followed.
+        far = after.error.bound * (after.error.bound / before.error.bound) ** 4 > tol
+        full = jnp.minimum(MOST_PAIRS // 2 // problem.reward.shape[1], (limit - after.iterations - 1) // 2)
+        full = jnp.where(far & unfinished(after), full, 0)
+        v = _sweep(problem, _sweep(chain, after.v, pairs), full)
+        return after._replace(iterations=after.iterations + 2 * full), v, misses
 
     progress = Progress(v, Enclosure(jnp.zeros_like(v[0]), jnp.full_like(v[0], jnp.inf), False), jnp.int32(0))
     if modified:
