@@ -47,6 +47,10 @@ def quantile_loss(quantiles: jax.Array, levels: jax.Array, samples: jax.Array, h
 
     `quantiles` [..., K] estimate the `levels` [K] of the distribution that `samples` [..., M] come from.
     """
-    target, estimate = samples[..., :, None], quantiles[..., None, :]
-    tilt = jnp.abs(levels - (target < estimate))
-    return (tilt * td_loss(estimate, target, huber)).mean(-2).sum(-1)
+    fixed = jax.lax.stop_gradient(quantiles)
+    error = jax.lax.stop_gradient(samples)[..., :, None] - fixed[..., None, :]
+    tilt = jnp.where(error < 0, 1 - levels, levels)
+    clipped = jnp.clip(error, -huber, huber)
+    loss, slope = stored((tilt * clipped * (error - clipped / 2), tilt * clipped))
+    # The slope is given by hand, since autodiff stores six more arrays of all the pairs.
+    return (loss.mean(-2) - slope.mean(-2) * (quantiles - fixed)).sum(-1)
