@@ -1,6 +1,7 @@
 """Look for cliffs: `python -m benchmarks.survey [SECTION...]` times the library alone, over many agents and sizes.
 
-Each row gives the time of the first call beyond a warm one, and the environment steps a second through `jv.train`.
+Each row gives the time of the first call beyond a warm one, the time of the shortest run, and the environment steps a
+second that longer runs add through `jv.train`.
 A deep agent's floor is the time that its network's arithmetic would take at this machine's matrix rate.
 """
 
@@ -8,6 +9,7 @@ import functools
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -52,14 +54,14 @@ def row(label: str, agent: Any, env: Any, seeds: int) -> str:
         return jv.train(agent.replace(total_steps=cycles * agent.cycle * agent.num_envs), env, seeds, progress=False)
 
     cold, cycles, took = timed(lambda: train(1)), 1, timed(lambda: train(1))
-    compiling = cold - took
-    while took < SECONDS:
-        cycles = int(cycles * min(2 * SECONDS / took, 30))
-        took = timed(functools.partial(train, cycles))
-    steps, over = cycles * agent.cycle * seeds, ""
+    compiling, fixed, took = max(cold - took, 0), took, 0.0
+    while took < max(SECONDS, fixed):
+        cycles *= 4
+        took = timed(functools.partial(train, cycles)) - fixed
+    steps, over = (cycles - 1) * agent.cycle * seeds, ""
     if isinstance(agent, jv.DQN | jv.PQN):
         over = f"{took * min(seeds, cores()) / steps / floor(agent, train(1)):.1f}"
-    return f"| {label} | {compiling:.1f} | {steps * agent.num_envs / took:,.0f} | {over} |"
+    return f"| {label} | {compiling:.1f} | {fixed:.3f} | {steps * agent.num_envs / took:,.0f} | {over} |"
 
 
 def cases(section: str) -> Iterator[Case]:
@@ -74,8 +76,8 @@ def cases(section: str) -> Iterator[Case]:
                 yield name, jv.make_agent(name, env, **sizes), env, 2
     if section == "sizes":
         for seeds in 1, 3, 1000:
-            yield f"Q-learning, {seeds:,} seeds", jv.QLearning(), lake, seeds
-            yield f"DQN, {seeds:,} seeds", dqn, pole, seeds
+            yield f"Q-learning, seeds={seeds:_}", jv.QLearning(), lake, seeds
+            yield f"DQN, seeds={seeds:_}", dqn, pole, seeds
         for envs in 64, 65_536:
             yield f"Q-learning, {envs:,} envs", jv.QLearning(num_envs=envs), lake, 2
             yield f"DQN, {envs:,} envs", dqn.replace(num_envs=envs), pole, 2
@@ -109,6 +111,7 @@ def interfaces() -> Iterator[tuple[str, Callable[[], Any]]]:
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", ".*were clipped")  # a run of one step has seen no range of returns yet
     known = "agents", "sizes", "minatar", "interfaces"
     for section in sys.argv[1:] or known:
         if section not in known:
@@ -118,9 +121,8 @@ def main() -> None:
             for label, work in interfaces():
                 print(f"| {label} | {timed(work):.3f} | {timed(work):.3f} |", flush=True)
         else:
-            print(
-                f"\n| {section.capitalize()} | Compiling, s | Steps a second | Time over the floor |\n|---|---|---|---|"
-            )
+            print(f"\n| {section.capitalize()} | Compiling, s | Shortest run, s | Steps a second | Over the floor |")
+            print("|---" * 5 + "|")
             for case in cases(section):
                 print(row(*case), flush=True)
 
