@@ -9,7 +9,6 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = {
-    "PYTHONPATH": str(ROOT),  # a peer's virtualenv finds its driver without installing this project
     "JAX_ENABLE_COMPILATION_CACHE": "false",  # compile times are cold
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # the sides share one GPU
     "TTY_COMPATIBLE": "1",  # a progress bar is drawn as on a terminal, though it goes to the log
@@ -25,6 +24,8 @@ class Worker:
 
     def __init__(self, command: list[str], log: Path) -> None:
         self.log = log
+        # A peer's virtualenv finds its driver without installing this project.
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         with log.open("w") as errors:
             try:
                 self.process = subprocess.Popen(
@@ -33,7 +34,7 @@ class Worker:
                     stdout=subprocess.PIPE,
                     stderr=errors,
                     text=True,
-                    env=os.environ | ENVIRONMENT,
+                    env=os.environ | ENVIRONMENT | {"PYTHONPATH": path},
                 )
             except OSError as error:
                 raise WorkerError(str(error)) from error

@@ -8,6 +8,7 @@ import pytest
 from benchmarks import __main__ as cli
 from benchmarks.lineup import OURS
 from benchmarks.measure import measure
+from benchmarks.process import Worker
 from benchmarks.verdict import judge
 from benchmarks.workloads import WORKLOADS, Target
 
@@ -90,3 +91,11 @@ def test_a_failed_or_absent_side_is_reported_and_the_rest_is_saved(stand_in, tmp
 def test_bad_options_are_refused(argv):
     with pytest.raises(SystemExit, match="2"):
         cli.parse(argv)
+
+
+def test_a_side_keeps_the_callers_import_path(tmp_path, monkeypatch):
+    (tmp_path / "elsewhere.py").write_text("from benchmarks.worker import serve\nserve([])")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    worker = Worker([sys.executable, "-P", "-m", "elsewhere"], tmp_path / "log")
+    assert worker.ask("greet") == {"versions": {}}
+    worker.close()

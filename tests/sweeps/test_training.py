@@ -72,7 +72,7 @@ def test_groups_shrink_until_a_steps_scratch_memory_fits_too(monkeypatch, tmp_pa
     agent = jv.DQN(network=jv.MLP((256, 256)), **sizes)  # a step's activations far outweigh the state
     monkeypatch.setattr(capacity, "group_size", lambda agent, state, runs, *_: runs)
     monkeypatch.setattr(capacity, "device_memory", lambda devices: 5 * 10**6)
-    with pytest.raises(jv.InputError, match="A step needs .* MB.*batch_size"):
+    with pytest.raises(jv.InputError, match=r"A step needs .* MB.*batch_size"):
         jv.train(agent, env, out=tmp_path)
     monkeypatch.setattr(capacity, "device_memory", lambda devices: 10**8)
     runs = jv.train(agent, env, seeds=12, out=tmp_path)  # the refusal left the folder free
