@@ -53,4 +53,5 @@ def train(
     trained = [jv.train(s.agent, s.env, s.seeds, s.grid, folder) for s, folder in zip(sweeps, folders, strict=True)]
     if jax.process_index() == 0:
         output.print_report(jv.Report(*trained), threshold, as_json)
-        typer.echo(f"{sum(map(len, trained)):,} runs in {time.monotonic() - began:.1f} s", err=True)
+        count = sum(map(len, trained))
+        typer.echo(f"{count:,} run{'s' * (count > 1)} in {time.monotonic() - began:.1f} s", err=True)

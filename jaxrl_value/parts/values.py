@@ -115,7 +115,9 @@ class Categorical(Value):
 
     def clipped(self, target: Target) -> jax.Array:
         mean = target.of(total(target.policy * self.mean(target.prediction))[:, None])
-        return jnp.mean((mean < self.support[0]) | (mean > self.support[-1]), dtype=jnp.float32)
+        low, high = self.support[0], self.support[-1]
+        slack = 1e-5 * (abs(low) + abs(high))  # a range that just holds the returns is left only by rounding
+        return jnp.mean((mean < low - slack) | (mean > high + slack), dtype=jnp.float32)
 
     def check(self) -> None:
         check_count("value.atoms", self.atoms, 2)

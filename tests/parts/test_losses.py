@@ -106,3 +106,15 @@ def test_a_target_ignores_illegal_actions(backup):
     batch = jv.Batch(None, jnp.zeros(1, int), jnp.zeros(1), jnp.array([0.5]), None, mask, mask, None, None)
     policy, bonus = backup(Estimates(q, q, q), batch)
     assert_allclose(bonus + 0.5 * (policy * q).sum(), 0.5)
+
+
+def test_a_target_on_the_edge_of_the_range_is_not_counted_as_clipped():
+    unit = np.linspace(0.5, 20, 200, dtype=np.float32)
+    at_lowest = jnp.full((1, 1, 31), -100.0).at[..., 0].set(0)
+
+    def clipped(unit, reward):
+        target = Target(jnp.array([reward / unit]), jnp.array([0.99]), jnp.ones((1, 1)), at_lowest)
+        return jv.Categorical(31, -100 / unit, 0.0).clipped(target)
+
+    assert not jax.vmap(clipped, (0, None))(unit, -1.0).any()  # −1 + 0.99 × −100
+    assert jax.vmap(clipped, (0, None))(unit, -1.1).all()
