@@ -119,6 +119,7 @@ class PQN(DeepAgent, kw_only=True):
         for name in "rollout_steps", "minibatches", "epochs":
             check_count(name, getattr(self, name))
         super().check(spec)
+        check_count("epochs × minibatches", self.epochs * self.minibatches, high=2**24)
         check_number("trace_decay", self.trace_decay, 0, 1)
         if self.num_envs * self.rollout_steps % self.minibatches:
             raise InputError(

@@ -12,6 +12,7 @@ from jaxrl_value.envs.functions import FunctionEnv, Plain
 from jaxrl_value.envs.table import TableEnv
 from jaxrl_value.errors import InputError, check_count, unknown
 from jaxrl_value.models import MDP, MODELS, make_model
+from jaxrl_value.models.catalog import refuse_workbook
 
 HOST_PREFIX = "gymnasium:"
 
@@ -43,10 +44,20 @@ def make_env(source: Any, /, **options: Any) -> Env:
 
 
 def with_options(env: Env, **options: Any) -> Env:
-    """The same environment, made again with other options."""
+    """The same environment, made again with other options. A dotted name sets one entry of an option that is a dict."""
     if env.origin is None:
         raise InputError("Only an environment from make_env can be made again with other options.")
-    return make_env(env.origin.source, **env.origin.options | options)
+    merged = env.origin.options
+    for name, value in options.items():
+        merged = _with_entry(merged, name, value) if "." in name else merged | {name: value}
+    return make_env(env.origin.source, **merged)
+
+
+def _with_entry(options: Any, path: str, value: Any) -> dict[str, Any]:
+    name, _, rest = path.partition(".")
+    if not isinstance(options, dict) or name not in options:
+        raise unknown("entry of an environment option", name, map(str, options) if isinstance(options, dict) else ())
+    return options | {name: _with_entry(options[name], rest, value) if rest else value}
 
 
 def is_model_file(source: Any) -> bool:
@@ -87,6 +98,7 @@ def _adapt(source: Any, max_steps: int | None, options: dict[str, Any]) -> Env:
 def _from_id(name: str, max_steps: int | None, options: dict[str, Any]) -> Env:
     import gymnasium
 
+    refuse_workbook(name)
     if name.startswith("ALE/"):
         return atari.from_id(name, max_steps, **options)
     if not name.startswith(HOST_PREFIX) and name in gymnax_envs.names():

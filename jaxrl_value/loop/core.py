@@ -9,6 +9,7 @@ from flax import struct
 
 from jaxrl_value.agents.base import Agent, Info
 from jaxrl_value.envs.base import Env, View
+from jaxrl_value.errors import InputError, check_count
 from jaxrl_value.parts.control import loop
 from jaxrl_value.parts.counters import Clock, Count
 from jaxrl_value.parts.sampling import key_of, split
@@ -117,8 +118,16 @@ def start(agent: Agent, env: Env, key: jax.Array) -> TrainState:
     return begin(agent, env.spec, for_agent, env.reset(for_env, agent.num_envs))
 
 
+def check_pair(call: str, agent: Agent, env: Env) -> None:
+    if not isinstance(agent, Agent) or not isinstance(env, Env):
+        raise InputError(f"{call} takes an agent and an environment, as from jv.make_agent and jv.make_env.")
+
+
 def init(agent: Agent, env: Env, key: jax.Array) -> TrainState:
     """The state of a run before its first step."""
+    check_pair("init", agent, env)
+    if isinstance(key, int):
+        raise InputError(f"init takes a random key, such as jax.random.key({key}), not a seed.")
     agent.check(env.spec)
     return start(agent, env, key)
 
@@ -134,7 +143,18 @@ def train_step(agent: Agent, env: Env, state: TrainState, steps: int = 1) -> tup
         loss, updates: For a deep agent, this call's mean loss (NaN without an update), and the updates so far.
         clipped: For DQN, the share of targets outside a `Categorical` value's range.
     """
-    return _train_step(agent, env, state, steps, agent.constants)
+    check_pair("train_step", agent, env)
+    if not isinstance(state, TrainState):
+        raise InputError(f"state must come from jv.init, or first from jv.train_step, not be a {type(state).__name__}.")
+    if state.elapsed.shape != (agent.num_envs,):
+        raise InputError(
+            f"The state holds envs of shape {state.elapsed.shape}, but num_envs is {agent.num_envs}. Make it with "
+            "this agent, and use jax.vmap for several runs."
+        )
+    if isinstance(steps, jax.core.Tracer):
+        return take_metrics(agent, advance(agent, env, state, steps))
+    check_count("steps", steps, 0)
+    return _train_step(agent, env, state, int(steps), agent.constants)
 
 
 @functools.partial(jax.jit, static_argnames=("steps", "constants"))

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrl_value.envs.base import Env, View
 from jaxrl_value.envs.host import HostEnv
-from jaxrl_value.errors import check_count
+from jaxrl_value.errors import InputError, check_count
 from jaxrl_value.parts.policies import Policy
 from jaxrl_value.parts.sampling import fold_in, split
 
@@ -18,6 +18,8 @@ _HOST_ENVS = 16
 
 def evaluate(policy: Policy, env: Env, key: jax.Array, episodes: int = 32) -> Any:
     """The undiscounted returns of `episodes` greedy episodes. With a JAX environment this works under jit and vmap."""
+    if not isinstance(policy, Policy) or not isinstance(env, Env):
+        raise InputError("evaluate takes a policy, such as agent.policy(state.agent), and an environment.")
     check_count("episodes", episodes, high=2**24)
     first, later = split(key)
     if not isinstance(env, HostEnv):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxrl_value.errors import unknown
+from jaxrl_value.errors import InputError, unknown
 from jaxrl_value.models import generated, gridworlds, toy_text
 from jaxrl_value.models.mdp import MDP
 from jaxrl_value.models.text_map import read_text
@@ -32,10 +32,16 @@ def make_model(id_or_path: str | os.PathLike[str], /, **options: Any) -> MDP:
     source = str(id_or_path)
     if source in MODELS:
         return _call(MODELS[source], options)
+    refuse_workbook(source)
     path = Path(source)
     if path.suffix.lower() not in _READERS:
         raise unknown("finite model", source, MODELS)
     return _call(_READERS[path.suffix.lower()](path), options).replace(name=path.stem)
+
+
+def refuse_workbook(source: str) -> None:
+    if Path(source).suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise InputError(f"{source} is a workbook. Save its sheet of transitions as CSV (UTF-8), and give that file.")
 
 
 def _csv_builder(path: Path) -> Callable[..., MDP]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl_value.sweeps.plan import ENV_PREFIX
 from jaxrl_value.sweeps.runs import Runs
 
 
@@ -24,7 +25,16 @@ class Cell:
         return {"agent": self.agent, "env": self.env, **self.setting}
 
     def label(self, without: str | None = None) -> str:
-        return " ".join([self.agent, *(f"{name}={value}" for name, value in self.setting.items() if name != without)])
+        """The agent with its part of the setting."""
+        return self._named(self.agent, False, without)
+
+    def task(self, without: str | None = None) -> str:
+        """The environment with its part of the setting. Agents are compared only within a task."""
+        return self._named(self.env, True, without)
+
+    def _named(self, name: str, of_env: bool, without: str | None) -> str:
+        fields = [field for field in self.setting if field.startswith(ENV_PREFIX) == of_env and field != without]
+        return " ".join([name, *(f"{field.removeprefix(ENV_PREFIX)}={self.setting[field]}" for field in fields)])
 
     @property
     def seeds(self) -> list[int]:

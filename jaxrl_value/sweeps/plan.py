@@ -13,10 +13,11 @@ from jaxrl_value.agents.fields import with_fields
 from jaxrl_value.envs.base import Env
 from jaxrl_value.envs.registry import with_options
 from jaxrl_value.errors import InputError, check_count
+from jaxrl_value.loop.core import check_pair
 
 MOST_RUNS = 100_000
 LOG_POINTS = 50
-_ENV = "env."
+ENV_PREFIX = "env."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +48,7 @@ class Sweep:
     @classmethod
     def of(cls, agent: Agent, env: Env, seeds: int | Iterable[int], grid: Mapping[str, Any] | None) -> "Sweep":
         """Check a request, with every one of its settings."""
-        if not isinstance(agent, Agent) or not isinstance(env, Env):
-            raise InputError("train takes an agent and an environment, as from jv.make_agent and jv.make_env.")
+        check_pair("train", agent, env)
         if not isinstance(grid or {}, Mapping):
             raise InputError("grid must be a dict from field names to lists of values.")
         axes = {name: _axis(f"grid[{name!r}]", values) for name, values in (grid or {}).items()}
@@ -67,7 +67,7 @@ class Sweep:
         envs: dict[tuple[int, ...], Env] = {}
         settings = []
         for values in combinations(self.grid):
-            options = {name.removeprefix(_ENV): value for name, value in values.items() if name.startswith(_ENV)}
+            options = {name.removeprefix(ENV_PREFIX): x for name, x in values.items() if name.startswith(ENV_PREFIX)}
             if (key := tuple(map(id, options.values()))) not in envs:
                 envs[key] = with_options(self.env, **options) if options else self.env
             settings.append(Setting(values, agent_in(self.agent, values), envs[key]))
@@ -82,7 +82,7 @@ class Sweep:
 
 def agent_in(agent: Agent, values: dict[str, Any]) -> Agent:
     """The agent at one point of a grid."""
-    return with_fields(agent, {name: value for name, value in values.items() if not name.startswith(_ENV)})
+    return with_fields(agent, {name: value for name, value in values.items() if not name.startswith(ENV_PREFIX)})
 
 
 def combinations(grid: Mapping[str, list[Any]]) -> list[dict[str, Any]]:

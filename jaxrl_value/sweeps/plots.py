@@ -49,8 +49,11 @@ def _grid(titles: list[str], height: float = 3.4, **options: Any) -> tuple[Figur
     return figure, axes[: len(titles)]
 
 
-def _by_env(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
-    return {env: [cell for cell in cells if cell.env == env] for env in dict.fromkeys(cell.env for cell in cells)}
+def _by_env(cells: Sequence[Cell], without: str | None = None) -> dict[str, list[Cell]]:
+    tasks: dict[str, list[Cell]] = {}
+    for cell in cells:
+        tasks.setdefault(cell.task(without), []).append(cell)
+    return tasks
 
 
 def _legend(figure: Figure, lines: dict[str, Any]) -> Figure:
@@ -84,7 +87,7 @@ def _bars(cells: Sequence[Cell]) -> Iterator[tuple[float, float, float]]:
 
 def sensitivity(cells: Sequence[Cell], field: str) -> Figure:
     cells = [cell for cell in cells if field in cell.setting]
-    envs, styles, lines = _by_env(cells), _styles([cell.label(field) for cell in cells]), {}
+    envs, styles, lines = _by_env(cells, field), _styles([cell.label(field) for cell in cells]), {}
     values = list(dict.fromkeys(cell.setting[field] for cell in cells))
     numeric = all(type(value) in (int, float) for value in values)
     place = {value: value if numeric else i for i, value in enumerate(values)}

@@ -44,13 +44,12 @@ class Report:
 
         With several environments, each one's scores are first scaled to [0, 1] by its worst and best run here.
         """
-        envs = {cell.env for cell in self.cells}
-        every = {env: np.concatenate([cell.score for cell in self.cells if cell.env == env]) for env in envs}
+        envs = {cell.task() for cell in self.cells}
+        every = {env: np.concatenate([cell.score for cell in self.cells if cell.task() == env]) for env in envs}
 
         def scaled(cell: Cell) -> np.ndarray:
-            return (
-                cell.score if len(envs) == 1 else (cell.score - every[cell.env].min()) / (np.ptp(every[cell.env]) or 1)
-            )
+            scores = every[cell.task()]
+            return cell.score if len(envs) == 1 else (cell.score - scores.min()) / (np.ptp(scores) or 1)
 
         rows = [
             (label, len(cells), *statistics.iqm_interval(*map(scaled, cells.values())), _diverged(*cells.values()))
@@ -130,7 +129,7 @@ class Report:
     def _by_label(self) -> dict[str, dict[str, Cell]]:
         groups: dict[str, dict[str, Cell]] = {}
         for cell in self.cells:
-            groups.setdefault(cell.label(), {})[cell.env] = cell
+            groups.setdefault(cell.label(), {})[cell.task()] = cell
         return groups
 
 

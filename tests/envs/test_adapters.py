@@ -234,3 +234,17 @@ def test_evaluation_gives_short_episodes_no_extra_weight():
 def test_bad_environments(source, options, message):
     with pytest.raises(jv.InputError, match=message):
         jv.make_env(source, **options)
+
+
+def test_a_grid_sets_one_entry_of_a_functions_params():
+    pair = (lambda key, p: (0, 0), lambda key, state, action, p: (0, 0, p["pay"] + p["tip"], True))
+    env = jv.make_env(pair, num_actions=1, num_states=1, params={"pay": 1.0, "tip": 10.0})
+    runs = jv.train(jv.QLearning(total_steps=1), env, grid={"env.params.pay": [2.0, 3.0]})
+    assert runs.evaluate(1).tolist() == [[12], [13]]
+    with pytest.raises(jv.InputError, match="Did you mean 'pay'"):
+        jv.train(jv.QLearning(), env, grid={"env.params.pai": [2.0]})
+
+
+def test_a_workbook_is_refused_with_the_way_out():
+    with pytest.raises(jv.InputError, match="as CSV"):
+        jv.make_env("model.XLSX")

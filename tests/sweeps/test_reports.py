@@ -66,3 +66,12 @@ def test_the_summary_shows_an_epsilon_that_never_fell():
     env = jv.make_env("TwoCell", max_steps=2)
     table = jv.train(jv.QLearning(epsilon=jv.PerEpisode(1, 0.997), total_steps=1000), env).summary()
     assert table["final_epsilon"][0] == pytest.approx(0.22, abs=0.005)
+
+
+def test_agents_are_compared_only_under_equal_env_options():
+    env, agents = jv.make_env("TwoCell"), (jv.QLearning(learning_rate=0.0, name="idle"), jv.QLearning())
+    report = jv.Report(*(jv.train(a.replace(total_steps=2000), env, 2, {"env.max_steps": [4, 40]}) for a in agents))
+    assert report.aggregate()[["agent", "envs", "iqm"]].values.tolist() == [["idle", 2, 0], ["QLearning", 2, 1]]
+    assert report.improvement()["probability"].tolist() == [1]
+    assert [panel.get_title() for panel in report.plot().axes] == ["TwoCell max_steps=4", "TwoCell max_steps=40"]
+    assert len(report.plot_sensitivity().axes) == 1
