@@ -61,6 +61,14 @@ def test_the_target_network_gets_no_gradient_and_weights_count(backup):
     assert loss == pytest.approx(float(np.mean(batch.weight * details["priority"] ** 2)), rel=1e-5)
 
 
+def test_targets_come_from_the_target_network():
+    agent = jv.DQN(**TINY)
+    state, batch = loss_inputs(agent, jnp.ones(2))
+    silent = state.replace(target=optax.tree.zeros_like(state.target))
+    details = agent.loss(state.learner.params, silent, KEY, batch)[1]
+    assert_allclose(details["priority"], abs(batch.reward - details["q"]), rtol=1e-6)
+
+
 def test_online_and_target_noise_differ():
     agent = jv.DQN(**TINY, head=jv.Head(noisy=True))
     state, batch = loss_inputs(agent, jnp.ones(2))

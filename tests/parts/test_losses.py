@@ -89,6 +89,15 @@ def test_quantile_equals_rlax(seed):
     assert_allclose(our_loss(jv.Quantile(4), jv.Double(), *inputs), theirs, rtol=1e-5)
 
 
+@given(SEEDS, st.sampled_from([0.25, 1.0, 4.0]))
+def test_quantile_gradient_equals_rlax(seed, huber):
+    quantiles, samples = 2 * np.random.default_rng(seed).normal(size=(2, 5)).astype(np.float32)
+    inputs = quantiles, jnp.linspace(0.1, 0.9, 5), samples, huber
+    assert_allclose(
+        jax.grad(losses.quantile_loss)(*inputs), jax.grad(rlax.quantile_regression_loss)(*inputs), atol=1e-5
+    )
+
+
 @given(SEEDS)
 def test_munchausen_equals_its_equation(seed):
     now, ahead, _, b = inputs = draw(seed, 1)
