@@ -174,13 +174,20 @@ class DeepAgent(Agent, kw_only=True):
     def _descend(self, state: DeepState, learner: Learner, gradient: PyTree, q: jax.Array) -> Learner:
         """One gradient update; `q` holds the batch's action values."""
         if self.max_grad_norm is not None:
-            norm = jnp.sqrt(sum(jnp.vdot(x, x) for x in jax.tree.leaves(gradient)))  # stores no squares
+            norm = jnp.sqrt(sum(map(_sum_of_squares, jax.tree.leaves(gradient))))
             shrink = self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm)
             gradient = optax.tree.scale(shrink, gradient)
         optimizer = self._optimizer(value_at(self.learning_rate, self.progress(state)))
         change, moments = optimizer.update(gradient, learner.optimizer, learner.params)
         level = jnp.maximum(learner.level, jnp.abs(q).mean())
         return Learner(optax.apply_updates(learner.params, change), moments, learner.updates + 1, level)
+
+
+def _sum_of_squares(x: jax.Array) -> jax.Array:
+    """XLA's CPU backend stores all the squares before it sums them, so a large array's are added in slices first."""
+    if x.size < 2**18 or len(x) % 16:
+        return jnp.vdot(x, x)
+    return jnp.sum(sum(map(jnp.square, jnp.split(x, 16))))
 
 
 def check_slot(name: str, value: Any, kind: type, example: str) -> None:
