@@ -201,7 +201,7 @@ WORKLOADS = {
         HOST_DQN | PONG | {"warmup_steps": 100, "total_steps": 4_000},
         ("stable-baselines3",),
         {"0.10": Target(1.5)},
-        repeats=2,
+        repeats=3,
     ),
     "overhead": Workload(  # a run folder and a progress bar may cost 5%
         "dqn",
