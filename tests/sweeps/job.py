@@ -17,7 +17,7 @@ def train(out=None, seeds=3, **options):
 
 def disturb(how):
     def midway(run, metrics):
-        if how in signal.Signals.__members__ and metrics["steps"] == (160 if how == "SIGKILL" else 32):
+        if how in signal.Signals.__members__ and run == 0 and metrics["steps"] == (160 if how == "SIGKILL" else 32):
             os.kill(os.getpid(), signal.Signals[how])
             time.sleep(0.5)  # for the main thread to take the signal; the next call would end this short run
 
