@@ -13,6 +13,7 @@ from flax import struct
 from jaxrl_value.agents.base import Agent, AgentState, Info, static
 from jaxrl_value.errors import InputError, check_flag, check_number
 from jaxrl_value.parts.counters import Clock
+from jaxrl_value.parts.devices import on_cpu
 from jaxrl_value.parts.exploration import epsilon_greedy, sample_action
 from jaxrl_value.parts.heads import Head, QNetwork
 from jaxrl_value.parts.policies import NetworkPolicy
@@ -185,7 +186,7 @@ class DeepAgent(Agent, kw_only=True):
 
 def _sum_of_squares(x: jax.Array) -> jax.Array:
     """XLA's CPU backend stores all the squares before it sums them, so a large array's are added in slices first."""
-    if x.size < 2**18 or len(x) % 16:
+    if x.size < 2**18 or len(x) % 16 or not on_cpu():
         return jnp.vdot(x, x)
     return jnp.sum(sum(map(jnp.square, jnp.split(x, 16))))
 

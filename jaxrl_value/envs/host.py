@@ -14,6 +14,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from jaxrl_value.envs.base import Env, Outcome, View
 from jaxrl_value.envs.episodes import Episodes, spec_of
 from jaxrl_value.errors import InputError
+from jaxrl_value.parts.devices import on_cpu
 from jaxrl_value.parts.transition import shapes
 
 _OPEN: dict[int, "Link"] = {}
@@ -92,7 +93,7 @@ class HostEnv(Env, kw_only=True):
             _step_in_place(None, outputs, handle, action)
             return outputs
 
-        if jax.default_backend() == "cpu":  # the buffers are the host's own, so nothing need be copied
+        if on_cpu():  # the buffers are the host's own, so nothing need be copied
             leaves = buffer_callback(_step_in_place, wanted, has_side_effect=True)(view.state, action)
         else:
             leaves = io_callback(step_and_copy, wanted, view.state, action)

@@ -62,6 +62,13 @@ class Cell:
         return {name: values[self.rows][:, logged] for name, values in self.runs.metrics.items()}
 
 
+def by_task(cells: Sequence[Cell], without: str | None = None) -> dict[str, list[Cell]]:
+    tasks: dict[str, list[Cell]] = {}
+    for cell in cells:
+        tasks.setdefault(cell.task(without), []).append(cell)
+    return tasks
+
+
 def cells_of(sweeps: Sequence[Runs]) -> list[Cell]:
     """Sweeps of one name on one environment are told apart by a number, never pooled."""
     cells: list[Cell] = []

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from jaxrl_value.sweeps import statistics
-from jaxrl_value.sweeps.cells import Cell
+from jaxrl_value.sweeps.cells import Cell, by_task
 
 _SCORE = "Greedy return (IQM, 95% interval)"
 
@@ -49,13 +49,6 @@ def _grid(titles: list[str], height: float = 3.4, **options: Any) -> tuple[Figur
     return figure, axes[: len(titles)]
 
 
-def _by_env(cells: Sequence[Cell], without: str | None = None) -> dict[str, list[Cell]]:
-    tasks: dict[str, list[Cell]] = {}
-    for cell in cells:
-        tasks.setdefault(cell.task(without), []).append(cell)
-    return tasks
-
-
 def _legend(figure: Figure, lines: dict[str, Any]) -> Figure:
     figure.legend(lines.values(), map(_plain, lines), loc="outside right center", frameon=False, fontsize="small")
     return figure
@@ -67,7 +60,7 @@ def _noted(label: str, cells: Sequence[Cell], without: str | None = None) -> str
 
 
 def curves(cells: Sequence[Cell]) -> Figure:
-    envs, styles, lines = _by_env(cells), _styles([cell.label() for cell in cells]), {}
+    envs, styles, lines = by_task(cells), _styles([cell.label() for cell in cells]), {}
     figure, axes = _grid(list(envs))
     for panel, members in zip(axes, envs.values(), strict=True):
         for cell in members:
@@ -87,7 +80,7 @@ def _bars(cells: Sequence[Cell]) -> Iterator[tuple[float, float, float]]:
 
 def sensitivity(cells: Sequence[Cell], field: str) -> Figure:
     cells = [cell for cell in cells if field in cell.setting]
-    envs, styles, lines = _by_env(cells, field), _styles([cell.label(field) for cell in cells]), {}
+    envs, styles, lines = by_task(cells, field), _styles([cell.label(field) for cell in cells]), {}
     values = list(dict.fromkeys(cell.setting[field] for cell in cells))
     numeric = all(type(value) in (int, float) for value in values)
     place = {value: value if numeric else i for i, value in enumerate(values)}
@@ -112,7 +105,7 @@ def sensitivity(cells: Sequence[Cell], field: str) -> Figure:
 
 
 def comparison(cells: Sequence[Cell], aggregate: pd.DataFrame) -> Figure:
-    envs, styles = _by_env(cells), _styles([cell.label() for cell in cells])
+    envs, styles = by_task(cells), _styles([cell.label() for cell in cells])
     panels = {
         env: dict(zip((c.label() for c in members), _bars(members), strict=True)) for env, members in envs.items()
     }

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrl_value.errors import InputError, check_number
 from jaxrl_value.sweeps import statistics
-from jaxrl_value.sweeps.cells import Cell, cells_of
+from jaxrl_value.sweeps.cells import Cell, by_task, cells_of
 from jaxrl_value.sweeps.runs import Runs
 
 if TYPE_CHECKING:
@@ -44,12 +44,11 @@ class Report:
 
         With several environments, each one's scores are first scaled to [0, 1] by its worst and best run here.
         """
-        envs = {cell.task() for cell in self.cells}
-        every = {env: np.concatenate([cell.score for cell in self.cells if cell.task() == env]) for env in envs}
+        every = {task: np.concatenate([cell.score for cell in cells]) for task, cells in by_task(self.cells).items()}
 
         def scaled(cell: Cell) -> np.ndarray:
             scores = every[cell.task()]
-            return cell.score if len(envs) == 1 else (cell.score - scores.min()) / (np.ptp(scores) or 1)
+            return cell.score if len(every) == 1 else (cell.score - scores.min()) / (np.ptp(scores) or 1)
 
         rows = [
             (label, len(cells), *statistics.iqm_interval(*map(scaled, cells.values())), _diverged(*cells.values()))

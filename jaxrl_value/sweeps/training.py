@@ -54,7 +54,7 @@ def train(
     sweep, folder = Sweep.of(agent, env, seeds, grid), None if out is None else Folder(out)
     programs = _programs(sweep)
     _check_results_fit(programs)
-    steps = [setting.marks[-1] * setting.agent.num_envs for setting in sweep.settings for _ in sweep.seeds]
+    steps = np.repeat([s.marks[-1] * s.agent.num_envs for s in sweep.settings], len(sweep.seeds)).tolist()
     with contextlib.ExitStack() as held:
 
         def propose() -> list[list[int]]:

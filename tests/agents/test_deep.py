@@ -119,6 +119,14 @@ def test_clipping_of_gradients_and_rewards():
     assert Steps.unpacked(after.ring.words).reward[0, 0] == -1
 
 
+def test_a_large_gradient_is_clipped_to_the_same_norm():
+    fields = TINY | {"network": jv.MLP((512, 512))}  # large enough for its squares to be summed in slices
+    agent = jv.DQN(**fields, optimizer=optax.sgd, learning_rate=1.0, max_grad_norm=0.01)
+    before = agent.init(KEY, jv.Spec.of(0, 2, num_states=3))
+    after, _ = jax.jit(agent.update)(before, KEY, step(0, 1, reward=-50))
+    assert optax.tree.norm(optax.tree.sub(after.learner.params, before.learner.params)) == pytest.approx(0.01, rel=1e-3)
+
+
 def test_returns_are_logged_unclipped_and_unscaled():
     env = jv.make_env(jv.MDP.from_arrays(np.ones((1, 1, 1)), [[50.0]]), max_steps=4)
     agent = jv.DQN(**TINY, reward_clip=1.0, normalize_returns=True)
