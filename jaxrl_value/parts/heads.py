@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxrl_value.errors import InputError, check_count, check_flag
 from jaxrl_value.parts.control import stored
-from jaxrl_value.parts.dense import Dense, matmul
+from jaxrl_value.parts.dense import Dense, affine, turned
 from jaxrl_value.parts.sampling import fold_in, uniform
-from jaxrl_value.parts.torsos import widths
+from jaxrl_value.parts.torsos import MLP, widths
 from jaxrl_value.parts.transition import PyTree
 
 
@@ -55,10 +55,11 @@ class NoisyDense(nn.Module):
     """A dense layer with factorized Gaussian noise on its weights; without a key, their means."""
 
     width: int
+    axis: int = 1
 
     @nn.compact
     def __call__(self, x: jax.Array, key: jax.Array | None) -> jax.Array:
-        inputs = x.shape[-1]
+        inputs = x.shape[self.axis]
         shape, spread = (inputs, self.width), nn.initializers.constant(0.5 / math.sqrt(inputs))
         mean = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
         kernel = self.param("kernel", mean, shape, jnp.float32)
@@ -70,7 +71,7 @@ class NoisyDense(nn.Module):
             noise = stored(jnp.sign(normal) * jnp.sqrt(jnp.abs(normal)))
             kernel = kernel + kernel_spread * jnp.outer(noise[:inputs], noise[inputs:])
             bias = bias + bias_spread * noise[inputs:]
-        return matmul(x, kernel) + bias
+        return affine(x, kernel, bias, self.axis)
 
 
 class QNetwork(nn.Module):
@@ -98,18 +99,20 @@ class QNetwork(nn.Module):
             waves = jnp.cos(levels[:, None] * (np.pi * np.arange(64, dtype=np.float32)))
             gates = nn.relu(nn.Dense(features.shape[-1], name="levels")(waves))
             features = (features[:, None] * gates).reshape(-1, features.shape[-1])
-        prediction = self._stream(0, features, self.num_actions, noise)
+        axis = self.torso.axis(obs) if isinstance(self.torso, MLP) else 1
+        features = turned(features, axis)
+        prediction = self._stream(0, features, axis, self.num_actions, noise)
         if self.head.dueling:
-            prediction = dueling(self._stream(1, features, 1, noise), prediction, axis=1)
+            prediction = dueling(self._stream(1, features, axis, 1, noise), prediction, axis=1)
         return prediction if levels is None else prediction.reshape(batch, len(levels), -1).swapaxes(1, 2)
 
     @nn.nowrap
-    def _stream(self, stream: int, x: jax.Array, actions: int, noise: jax.Array | None) -> jax.Array:
+    def _stream(self, stream: int, x: jax.Array, axis: int, actions: int, noise: jax.Array | None) -> jax.Array:
         for depth, width in enumerate((*self.head.hidden, actions * self.outputs)):
             x, name = nn.relu(x) if depth else x, f"{('actions', 'state')[stream]}_{depth}"
             if self.head.noisy:
                 key = None if noise is None else fold_in(noise, 2 * depth + stream)
-                x = NoisyDense(width, name=name)(x, key)
+                x = NoisyDense(width, axis, name=name)(x, key)
             else:
-                x = Dense(width, name=name)(x)
-        return x.reshape(len(x), actions, self.outputs)
+                x = Dense(width, axis, name=name)(x)
+        return turned(x, axis).reshape(-1, actions, self.outputs)

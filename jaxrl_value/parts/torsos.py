@@ -1,5 +1,7 @@
 """Torsos: networks from a batch of observations to a batch of features. Any flax.linen module can be one."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxrl_value.errors import InputError, check_count, check_flag
 from jaxrl_value.parts.convolution import Convolutions
-from jaxrl_value.parts.dense import Dense
+from jaxrl_value.parts.dense import Dense, feature_axis, transposed, turned
 from jaxrl_value.parts.transition import PyTree
 
 
@@ -49,10 +51,11 @@ class Torso(nn.Module):
         check_flag("network.layer_norm", self.layer_norm)
 
     @nn.nowrap
-    def _dense(self, x: jax.Array, layer: Callable[[int], nn.Module] = Dense) -> jax.Array:
+    def _dense(self, x: jax.Array, layer: Callable[[int], nn.Module], axis: int = 1) -> jax.Array:
+        """`axis` holds the features."""
         for width in self.hidden:
             x = layer(width)(x)
-            x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
+            x = nn.relu(nn.LayerNorm(reduction_axes=axis, feature_axes=axis)(x) if self.layer_norm else x)
         return x
 
 
@@ -61,7 +64,14 @@ class MLP(Torso):
 
     @nn.compact
     def __call__(self, obs: PyTree) -> jax.Array:
-        return self._dense(jnp.concatenate([_as_float(x).reshape(len(x), -1) for x in jax.tree.leaves(obs)], -1))
+        x, axis = jnp.concatenate([_as_float(x).reshape(len(x), -1) for x in jax.tree.leaves(obs)], -1), self.axis(obs)
+        return turned(self._dense(x if axis else transposed(x), functools.partial(Dense, axis=axis), axis), axis)
+
+    @nn.nowrap
+    def axis(self, obs: PyTree) -> int:
+        """The axis on which the features lie in memory. A head is quickest if it keeps them there."""
+        leaves = jax.tree.leaves(obs)
+        return feature_axis(len(leaves[0]), sum(math.prod(x.shape[1:]) for x in leaves), self.hidden)
 
 
 class ConvNet(Torso):

@@ -1,3 +1,5 @@
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -7,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_value as jv
 from jaxrl_value.parts.convolution import Convolutions, by_slices, native
-from jaxrl_value.parts.dense import matmul
+from jaxrl_value.parts.dense import affine, turned
+from jaxrl_value.parts.devices import on_cpu
 from jaxrl_value.parts.heads import QNetwork, dueling
 from tests.support import KEY
 
@@ -21,11 +24,36 @@ def test_parameter_counts():
     assert count(QNetwork(jv.NatureCNN(), jv.Head(), 18), jnp.zeros((1, 4, 84, 84), jnp.uint8)) == 1_693_362
 
 
-@pytest.mark.parametrize("shape", [(3, 20), (20, 3), (20, 20)])
-def test_our_matrix_product_has_the_usual_gradients(shape):
-    x, kernel = jax.random.normal(KEY, (5, shape[0])), jax.random.normal(jax.random.key(1), shape)
-    ours, usual = (jax.grad(lambda *a, f=f: jnp.sin(f(*a)).sum(), (0, 1))(x, kernel) for f in (matmul, jnp.matmul))
-    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), ours, usual)
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("shape", [(3, 20), (20, 3), (20, 20), (3, 4)])
+def test_our_dense_layer_has_the_usual_values_and_gradients(shape, axis):
+    rng = np.random.default_rng(0)
+    arguments = [rng.normal(size=size).astype("f") for size in ((5, shape[0]), shape, shape[1])]
+    layers = (lambda x, *weights: turned(affine(turned(x, axis), *weights, axis), axis), lambda x, w, b: x @ w + b)
+    ours, usual = (
+        jax.jit(jax.value_and_grad(lambda *a, f=f: jnp.sin(f(*a)).sum(), (0, 1, 2)))(*arguments) for f in layers
+    )
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=2e-5), ours, usual)
+
+
+@pytest.mark.parametrize("levels", [None, np.float32([0.2, 0.5, 0.9])])
+@pytest.mark.parametrize("head", [jv.Head(), jv.Head(dueling=True, noisy=True, hidden=(12,))])
+def test_a_large_batch_gives_what_its_small_parts_give(head, levels):
+    torso, obs = jv.MLP((16, 24), layer_norm=True), jax.random.normal(KEY, (64, 4))
+    assert (torso.axis(obs), torso.axis(obs[:8])) == (0 if on_cpu() else 1, 1)
+    network = QNetwork(torso, head, 3, outputs=5 if levels is None else 1)
+    params = jax.jit(network.init)(KEY, obs, None, levels)
+
+    @jax.jit
+    @functools.partial(jax.grad, has_aux=True)
+    def gradient(params, obs):
+        prediction = network.apply(params, obs, KEY, levels)
+        return jnp.sin(prediction).sum(), prediction
+
+    whole, prediction = gradient(params, obs)
+    parts, predictions = zip(*(gradient(params, part) for part in jnp.split(obs, 8)), strict=True)
+    assert_allclose(prediction, np.concatenate(predictions), atol=1e-5)
+    jax.tree.map(lambda a, *b: assert_allclose(a, sum(b), atol=2e-4, rtol=1e-4), whole, *parts)
 
 
 def test_dueling():
