@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl_value.models import focus
 from jaxrl_value.models.bellman import (
     Array,
     Enclosure,
@@ -29,6 +30,23 @@ class Progress(NamedTuple):
     error: Enclosure
     iterations: Array  # sweeps over every action
 
+    @classmethod
+    def start(cls, v: Array) -> "Progress":
+        return cls(v, Enclosure(jnp.zeros_like(v[0]), jnp.full_like(v[0], jnp.inf), False), jnp.int32(0))
+
+
+class Goal(NamedTuple):
+    tol: Array
+    limit: Array  # of iterations
+
+    def ahead(self, progress: Progress) -> Array:
+        """Whether there is still a reason, and room, to go on."""
+        return (progress.error.bound > self.tol) & ~progress.error.stalled & (progress.iterations < self.limit)
+
+    def pairs(self, progress: Progress, wanted: Array) -> Array:
+        """As many of the `wanted` pairs of sweeps as leave room for one more that measures."""
+        return jnp.minimum(wanted, (self.limit - progress.iterations - 1) // 2)
+
 
 def patience(problem: Problem, method: str, max_iterations: int) -> int:
     """The sweeps allowed before "auto" goes over to linear equations. With one action, it must solve them only once."""
@@ -39,14 +57,13 @@ def patience(problem: Problem, method: str, max_iterations: int) -> int:
 
 def sweep_to(problem: Problem, method: str, tol: Array, max_iterations: int) -> Estimate:
     """The values by "value_iteration", or for any other `method` by modified policy iteration."""
-    modified = method != "value_iteration" and problem.reward.shape[1] > 1
-    return iterate(problem, None, tol, max_iterations, modified)
+    return iterate(problem, None, tol, max_iterations, method != "value_iteration")
 
 
-def _first_guess(problem: Problem, modified: bool) -> Array:
-    """Zero, or for modified policy iteration a constant below the solution, from which its values only rise."""
+def _first_guess(problem: Problem, from_below: bool) -> Array:
+    """Zero, or a constant below the solution, from which the values of modified policy iteration only rise."""
     v = jnp.zeros_like(problem.reward[:, 0])
-    if not modified:
+    if not from_below:
         return v
     worst = jnp.minimum(best(problem.reward).min(), 0)
     return v + jnp.where(problem.discounts[1] < 1, worst / (1 - problem.discounts[1]), 0)
@@ -54,41 +71,71 @@ def _first_guess(problem: Problem, modified: bool) -> Array:
 
 @functools.partial(jax.jit, static_argnames="modified")
 def iterate(problem: Problem, v: Array | None, tol: Array, max_iterations: Array, modified: bool = False) -> Estimate:
-    """Value iteration from `v`, after modified policy iteration if `modified`."""
-    v = _first_guess(problem, modified) if v is None else v
+    """Value iteration from `v`. If `modified`, cheaper sweeps come first, for as long as they pay."""
+    choices = modified and problem.reward.shape[1] > 1
+    v = _first_guess(problem, choices) if v is None else v
     # Past this many sweeps, γⁿ is below the precision, and only rounding can still keep the values moving.
     enough = 80 / jnp.maximum(1 - problem.discounts[1], 0)
-    limit = jnp.minimum(max_iterations, enough).astype(jnp.int32)
+    goal = Goal(tol, jnp.minimum(max_iterations, enough).astype(jnp.int32))
+    progress = Progress.start(v)
+    if modified and len(v) >= focus.FEWEST_STATES:
+        progress, v = _by_blocks(problem, goal, progress)
+    elif choices:  # the very first policies are too poor to be worth following
+        pairs = goal.pairs(progress, 1)
+        progress, v = progress._replace(iterations=2 * pairs), _sweep(problem, v, pairs)
+    if choices:
+        progress = _by_policies(problem, goal, progress, v)
+    progress = _by_values(problem, goal, progress)
+    return Estimate(progress.v + progress.error.shift, progress.error.bound, progress.iterations)
 
-    def unfinished(progress: Progress) -> Array:
-        return (progress.error.bound > tol) & ~progress.error.stalled & (progress.iterations < limit)
 
-    def value_round(before: Progress) -> Progress:
-        pairs = jnp.minimum(jnp.minimum(before.iterations // 8, MOST_PAIRS), (limit - before.iterations - 1) // 2)
+def _by_values(problem: Problem, goal: Goal, progress: Progress) -> Progress:
+    """Sweep over every state and action."""
+
+    def one_round(before: Progress) -> Progress:
+        pairs = goal.pairs(before, jnp.minimum(before.iterations // 8, MOST_PAIRS))
         return _measure(problem, _sweep(problem, before.v, pairs), before.iterations + 2 * pairs)
 
-    def policy_round(carry: tuple[Progress, Array, Array]) -> tuple[Progress, Array, Array]:
+    return jax.lax.while_loop(goal.ahead, one_round, progress)
+
+
+def _by_policies(problem: Problem, goal: Goal, progress: Progress, v: Array) -> Progress:
+    """Modified policy iteration from `v`: sweep over the greedy actions alone."""
+
+    def one_round(carry: tuple[Progress, Array, Array]) -> tuple[Progress, Array, Array]:
         before, v, misses = carry
         chain = follow(problem, _apart(greedy, problem, v))
         after = _measure(chain, v, before.iterations)  # a step of the greedy policy is a full backup
-        pairs = jnp.where(unfinished(after), jnp.minimum(1 + after.iterations, MOST_PAIRS), 0)
+        pairs = jnp.where(goal.ahead(after), jnp.minimum(1 + after.iterations, MOST_PAIRS), 0)
         # Where news must cross the model one improvement at a time, as in a maze, full sweeps carry it faster.
         paid = after.error.bound < before.error.bound * problem.gamma**pairs
         misses = jnp.where(paid, jnp.maximum(misses - 1, 0), misses + 1)
         # With few actions, several full sweeps improve the policy for the cost of setting one up to be followed.
-        far = after.error.bound * (after.error.bound / before.error.bound) ** 4 > tol
-        full = jnp.minimum(MOST_PAIRS // 2 // problem.reward.shape[1], (limit - after.iterations - 1) // 2)
-        full = jnp.where(far & unfinished(after), full, 0)
+        far = after.error.bound * (after.error.bound / before.error.bound) ** 4 > goal.tol
+        full = jnp.where(far & goal.ahead(after), goal.pairs(after, MOST_PAIRS // 2 // problem.reward.shape[1]), 0)
         v = _sweep(problem, _sweep(chain, after.v, pairs), full)
         return after._replace(iterations=after.iterations + 2 * full), v, misses
 
-    progress = Progress(v, Enclosure(jnp.zeros_like(v[0]), jnp.full_like(v[0], jnp.inf), False), jnp.int32(0))
-    if modified:
-        pairs = jnp.minimum(1, (limit - 1) // 2)  # the very first policies are too poor to be worth following
-        carry = progress._replace(iterations=2 * pairs), _sweep(problem, v, pairs), jnp.int32(0)
-        progress, *_ = jax.lax.while_loop(lambda c: unfinished(c[0]) & (c[2] < MOST_MISSES), policy_round, carry)
-    progress = jax.lax.while_loop(unfinished, value_round, progress)
-    return Estimate(progress.v + progress.error.shift, progress.error.bound, progress.iterations)
+    carry = progress, v, jnp.int32(0)
+    return jax.lax.while_loop(lambda c: goal.ahead(c[0]) & (c[2] < MOST_MISSES), one_round, carry)[0]
+
+
+def _by_blocks(problem: Problem, goal: Goal, progress: Progress) -> tuple[Progress, Array]:
+    """While a few blocks of states hold most of the error, solve those alone. Also gives the values to go on from."""
+    work = 8 * len(progress.v) // (focus.BLOCKS * focus.BLOCK)  # as much as in eight full sweeps
+
+    def one_round(carry: tuple[Progress, Array, Array]) -> tuple[Progress, Array, Array]:
+        before, v, _ = carry
+        v = _apart(backup, problem, v)  # the other states hear the news
+        after = _measure(problem, v, before.iterations + 1)
+        blocks, few = focus.outliers(after.v - v)
+        pays = few & goal.ahead(after) & (after.error.bound < before.error.bound / 2)
+        states, part = focus.isolate(problem, after.v, blocks)
+        solved = _by_values(part, Goal(goal.tol / 4, jnp.where(pays, work, 0)), Progress.start(after.v[states]))
+        return after, after.v.at[states].set(solved.v), pays
+
+    carry = progress, progress.v, jnp.bool_(True)
+    return jax.lax.while_loop(lambda c: c[2] & (c[0].iterations + 2 <= goal.limit), one_round, carry)[:2]
 
 
 def _apart(step: Callable[[Problem, Array], Array], problem: Problem, v: Array) -> Array:
