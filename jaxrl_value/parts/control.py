@@ -30,6 +30,17 @@ def _largest_of_all_runs(size: int, batched: list[bool], count: jax.Array) -> tu
     return _largest(count.max(0) if batched[0] else count), False
 
 
+@jax.custom_batching.custom_vmap
+def _active(turn: jax.Array, count: jax.Array) -> jax.Array:
+    """A lone run has no spare turns. Told so, XLA drops the choices between new and old, and their copies."""
+    return jnp.bool_(True)
+
+
+@_active.def_vmap
+def _active_in_each_run(size: int, batched: list[bool], turn: jax.Array, count: jax.Array) -> tuple[jax.Array, bool]:
+    return turn < count, True
+
+
 def select(condition: jax.Array, yes: T, no: T) -> T:
     """`jnp.where` over two trees; `condition` spans their leading axes."""
 
@@ -47,9 +58,8 @@ def repeat(count: jax.Array, body: Callable[[jax.Array, jax.Array, T], T], carry
     loop's length, and `count` must not exceed it.
     """
     count = jnp.asarray(count, jnp.int32)
-    return jax.lax.fori_loop(
-        np.int32(0), np.int32(turns) if turns else _largest(count), lambda i, now: body(i, i < count, now), carry
-    )
+    last, active = (np.int32(turns), jnp.less) if turns else (_largest(count), _active)
+    return jax.lax.fori_loop(np.int32(0), last, lambda i, now: body(i, active(i, count), now), carry)
 
 
 def loop(count: jax.Array | int, body: Callable[[T], T], carry: T, unroll: int = 1) -> T:

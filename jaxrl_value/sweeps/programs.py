@@ -109,6 +109,11 @@ class Layout:
         return agent.replace(**dict(self.constants)), env
 
 
+def _reshaped(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Without the flat step, JAX 0.11.2 copies an array that has another axis of length 1, such as one env's ring."""
+    return (jax.lax.optimization_barrier(x.ravel()) if 1 in (*shape[1:], *x.shape[1:]) else x).reshape(shape)
+
+
 @functools.lru_cache(maxsize=256)
 def grouped(function: Callable[..., Any], layout: Layout, donate: bool = False) -> Any:
     """`function(agent, env, own, *common)` as a jitted function of `(shared, varying, own, *common)`.
@@ -124,7 +129,8 @@ def grouped(function: Callable[..., Any], layout: Layout, donate: bool = False) 
 
         if layout.size > 1:
             return jax.vmap(one)(varying, own)
-        return jax.tree.map(lambda x: x[None], one(*jax.tree.map(lambda x: x[0], (varying, own))))
+        results = one(*jax.tree.map(lambda x: _reshaped(x, x.shape[1:]), (varying, own)))
+        return jax.tree.map(lambda x: _reshaped(x, (1, *x.shape)), results)
 
     whole.__name__ = function.__name__.strip("_")
     return jax.jit(

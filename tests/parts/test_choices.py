@@ -78,6 +78,15 @@ def test_work_that_is_not_due_is_not_hoisted_out_of_its_condition():
     assert "sin" in program.as_text() and "sin" not in entry
 
 
+def test_a_lone_run_never_chooses_between_new_and_old():
+    def double(count, x):
+        return repeat(count, lambda i, active, x: jnp.where(active, 2 * x, x), x)
+
+    assert " select(" not in jax.jit(double).lower(3, jnp.ones(9)).compile().as_text()
+    assert jax.vmap(double, (None, 0))(3, jnp.arange(2)).tolist() == [0, 8]
+    assert jax.vmap(lambda n: jax.vmap(double, (None, 0))(n, jnp.arange(2)))(jnp.arange(2)).tolist() == [[0, 1], [0, 2]]
+
+
 def test_under_vmap_each_run_gets_its_own_count_and_idle_work_is_skipped():
     counted = jax.vmap(jax.vmap(lambda n: repeat(n, lambda i, active, x: x + active, 0)))(jnp.array([[0, 3], [1, 2]]))
     assert_array_equal(counted, [[0, 3], [1, 2]])

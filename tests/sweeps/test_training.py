@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_value as jv
-from jaxrl_value.sweeps import capacity
+from jaxrl_value.sweeps import capacity, training
+from jaxrl_value.sweeps.plan import Sweep
 from tests.support import assert_same_runs, loop_world, python, small
 
 
@@ -77,6 +78,14 @@ def test_groups_shrink_until_a_steps_scratch_memory_fits_too(monkeypatch, tmp_pa
     monkeypatch.setattr(capacity, "device_memory", lambda devices: 10**8)
     runs = jv.train(agent, env, seeds=12, out=tmp_path)  # the refusal left the folder free
     assert len(runs) == 12 and len(runs._results) > 1
+
+
+@pytest.mark.parametrize("env_id, num_envs", [("CartPole-v1", 1), ("FrozenLake-v1", 2)])
+def test_a_lone_runs_ring_is_not_copied(env_id, num_envs):
+    """Axes of length 1, from one env or one number to an observation, can make XLA copy it on every call."""
+    agent = jv.DQN(network=jv.MLP((8,)), replay=jv.UniformReplay(10**6), num_envs=num_envs)
+    (program,) = training._programs(Sweep.of(agent, jv.make_env(env_id), 1, None))
+    assert program._engine(1, 1).scratch_bytes < 10**6
 
 
 @pytest.mark.parametrize(
