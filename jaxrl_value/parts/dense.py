@@ -20,7 +20,8 @@ _NARROW = 8
 
 def feature_axis(batch: int, inputs: int, widths: Sequence[int]) -> int:
     """The quicker axis for a stack of layers of these `widths`."""
-    return 0 if on_cpu() and batch >= max(32, *widths) and 2 * inputs <= max(widths, default=0) else 1
+    widest = max(widths, default=0)
+    return 0 if on_cpu() and batch >= max(32, widest) and 2 * inputs <= widest else 1
 
 
 def turned(x: jax.Array, axis: int) -> jax.Array:

@@ -63,18 +63,18 @@ class Engine:
 
     def __init__(self, layout: Layout, numbers: Numbers, state: core.TrainState) -> None:
         self.layout = layout
-        rows = layout.sharding(True)
-        self.shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((layout.size, *x.shape), x.dtype, sharding=rows), state
+        self.shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((layout.size, *x.shape), x.dtype), state)
+        runs, sharding = (layout.size,) * (layout.size > 1), layout.sharding(True)
+        placed, seeds = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(runs + x.shape, x.dtype, sharding=sharding), (state, np.uint32(0))
         )
-        seeds = jax.ShapeDtypeStruct((layout.size,), np.uint32, sharding=rows)
         with concurrent.futures.ThreadPoolExecutor() as pool:  # each compiles while the next is traced
             jobs = [
                 pool.submit(grouped(function, layout, donate).lower(*numbers, *arguments).compile)
                 for function, donate, arguments in (
-                    (_advance, True, (self.shapes, np.zeros(LOG_POINTS, np.int32), np.int32(0))),
+                    (_advance, True, (placed, np.zeros(LOG_POINTS, np.int32), np.int32(0))),
                     (_start, False, (seeds,)),
-                    (_finish, False, (self.shapes,)),
+                    (_finish, False, (placed,)),
                 )
             ]
         self._advance, self._start, self._finish = (job.result() for job in jobs)
@@ -85,7 +85,7 @@ class Engine:
 
     def finish(self, numbers: Numbers, state: core.TrainState, runs: int) -> tuple[PyTree, np.ndarray]:
         """Each run's policy, and whether it diverged."""
-        return jax.tree.map(lambda x: np.array(x[:runs]), jax.device_get(self._finish(*numbers, state)))
+        return jax.tree.map(lambda x: np.array(x[:runs]), self.layout.rows(self._finish(*numbers, state)))
 
     @contextlib.contextmanager
     def running(self, numbers: Numbers, env: Env, state: core.TrainState) -> Iterator[Advance]:
@@ -96,15 +96,15 @@ class Engine:
         with contextlib.ExitStack() as held:
             link = None
             if isinstance(env, HostEnv):
-                link = held.enter_context(env.open(state.elapsed.shape[1], int(np.array(state.stream.low)[0]) % 2**30))
-                state = core.abandon_episodes(state, jax.tree.map(lambda x: np.array(x)[None], link.view))
+                link = held.enter_context(env.open(len(state.elapsed), int(np.array(state.stream.low)) % 2**30))
+                state = core.abandon_episodes(state, jax.tree.map(np.array, link.view))
                 state = jax.device_put(state, self.layout.sharding(True))
 
             def advance(stretches: Sequence[int], points: int) -> tuple[core.TrainState, dict[str, np.ndarray]]:
                 nonlocal state
                 padded = np.array([*stretches, *[0] * (LOG_POINTS - len(stretches))], np.int32)
                 state, metrics = self._advance(*numbers, state, padded, np.int32(points))
-                metrics = {name: np.array(x[:, :points]) for name, x in jax.device_get(metrics).items()}
+                metrics = {name: np.array(x[:, :points]) for name, x in self.layout.rows(metrics).items()}
                 if link:
                     link.check()
                 return state, metrics

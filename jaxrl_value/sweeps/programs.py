@@ -43,7 +43,10 @@ def signature(agent: Agent, env: Env) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """How a group of `size` runs lies on `devices`. Numbers that no run varies are passed once."""
+    """How a group of `size` runs lies on `devices`. Numbers that no run varies are passed once.
+
+    A lone run's arrays have no axis for the runs. To drop it in the program, XLA might copy a whole replay ring.
+    """
 
     structure: Any
     varies: tuple[bool, ...]
@@ -88,9 +91,16 @@ class Layout:
         """Put arrays with a row for each run on the devices. A short group is filled up with its last run."""
 
         def fill(x: Any) -> Any:
+            if self.size == 1:
+                return x[0]
             return x if len(x) == self.size else np.asarray(x)[np.minimum(np.arange(self.size), len(x) - 1)]
 
         return jax.device_put(jax.tree.map(fill, rows), self.sharding(True), may_alias=False)
+
+    def rows(self, placed: PyTree) -> PyTree:
+        """The inverse of `place`: arrays on the host, with a row for each run. On a CPU they share its memory."""
+        arrays = jax.device_get(placed)
+        return arrays if self.size > 1 else jax.tree.map(lambda x: x[None], arrays)
 
     def numbers(self, settings: Sequence[tuple[Agent, Env]]) -> tuple[list[Any], list[Any]]:
         """The shared and the varying numbers of a group, given each run's setting."""
@@ -109,16 +119,11 @@ class Layout:
         return agent.replace(**dict(self.constants)), env
 
 
-def _reshaped(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Without the flat step, JAX 0.11.2 copies an array that has another axis of length 1, such as one env's ring."""
-    return (jax.lax.optimization_barrier(x.ravel()) if 1 in (*shape[1:], *x.shape[1:]) else x).reshape(shape)
-
-
 @functools.lru_cache(maxsize=256)
 def grouped(function: Callable[..., Any], layout: Layout, donate: bool = False) -> Any:
     """`function(agent, env, own, *common)` as a jitted function of `(shared, varying, own, *common)`.
 
-    `own` and the results have a row for each run, and XLA shards the work as those rows are sharded. (`shard_map`
+    `own` and the results lie as `Layout.place` puts them, and XLA shards the work as they are sharded. (`shard_map`
     would spare the devices from agreeing on each condition, but JAX 0.11.2 crashes compiling it over a DQN's state.)
     A lone run gets a program without `vmap`.
     """
@@ -127,10 +132,7 @@ def grouped(function: Callable[..., Any], layout: Layout, donate: bool = False) 
         def one(varying: list[Any], own: PyTree) -> PyTree:
             return function(*layout.setting(shared, varying), own, *common)
 
-        if layout.size > 1:
-            return jax.vmap(one)(varying, own)
-        results = one(*jax.tree.map(lambda x: _reshaped(x, x.shape[1:]), (varying, own)))
-        return jax.tree.map(lambda x: _reshaped(x, (1, *x.shape)), results)
+        return (jax.vmap(one) if layout.size > 1 else one)(varying, own)
 
     whole.__name__ = function.__name__.strip("_")
     return jax.jit(

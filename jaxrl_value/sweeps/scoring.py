@@ -46,7 +46,7 @@ def play(policies: Policy, envs: Sequence[Env], seeds: Sequence[int], episodes: 
     for rows in (slice(i, i + size) for i in range(0, len(envs), size)):
         own = layout.place((row(policies, rows), keys[rows]))
         played = grouped(_player(episodes), layout)(*layout.numbers([(nobody, env) for env in envs[rows]]), own)
-        returns.append(np.asarray(played)[: len(envs[rows])])
+        returns.append(layout.rows(played)[: len(envs[rows])])
     return np.concatenate(returns)
 
 

@@ -64,7 +64,7 @@ class Worker:
                 self.progress(steps * agent.num_envs * len(runs))
                 stopping = self.stop.is_set() and done < marks[-1]
                 if self.folder and (stopping or (time.monotonic() > next_save and done < marks[-1])):
-                    next_save = self._save(group, state, len(runs), Position(done, history, seconds))
+                    next_save = self._save(group, engine, state, len(runs), Position(done, history, seconds))
                 if stopping:
                     return None
 
@@ -86,11 +86,11 @@ class Worker:
                     self.callback(run, {name: values[i].item() for name, values in point.items()})
         return point
 
-    def _save(self, group: int, state: Any, runs: int, position: Position) -> float:
+    def _save(self, group: int, engine: Engine, state: Any, runs: int, position: Position) -> float:
         """Returns when to save next."""
         assert self.folder
         with self._lock:  # one at a time, which bounds the memory that saving takes
             began = time.monotonic()
-            checkpoints.save(self.folder.checkpoints(group), state, runs, position)
+            checkpoints.save(self.folder.checkpoints(group), engine.layout.rows(state), runs, position)
         pause = (time.monotonic() - began) / _SAVE_SHARE if self.checkpoint_seconds else 0
         return time.monotonic() + max(self.checkpoint_seconds, pause)

@@ -4,6 +4,8 @@ import shutil
 from pathlib import Path
 
 import filelock
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -59,6 +61,19 @@ def test_a_resumed_run_equals_an_undisturbed_one(how, tmp_path, undisturbed):
     with pytest.raises(jv.InputError, match="Run the same command again"):
         jv.load(tmp_path)
     resume(tmp_path, undisturbed)
+
+
+@pytest.mark.parametrize("seeds", [1, 8])
+def test_an_env_that_keeps_a_key_resumes(seeds, tmp_path):
+    def step(key, own, action):
+        own, draw = jax.random.split(own)
+        return jnp.int32(0), own, jax.random.uniform(draw), False
+
+    env = jv.make_env((lambda key: (jnp.int32(0), key), step), num_actions=2, num_states=1, max_steps=5)
+    with pytest.raises(Stop):
+        jv.train(QUICK, env, seeds, out=tmp_path, callback=stop_at(200), checkpoint_seconds=0)
+    assert list(tmp_path.glob("checkpoints/*/[0-9]*"))
+    assert_same_runs(jv.train(QUICK, env, seeds, out=tmp_path), jv.train(QUICK, env, seeds))
 
 
 @pytest.mark.parametrize("damage", ["flip", "delete"])
