@@ -118,6 +118,9 @@ def _fit(preset: Agent, agent: Any, given: dict[str, Any], spec: Spec) -> Agent:
         bend("rollout_steps", max(min(preset.rollout_steps, steps // agent.num_envs), 1))
         bend("minibatches", math.gcd(preset.minibatches, int(agent.num_envs * agent.rollout_steps)))
     if isinstance(preset, DQN):
+        # DQN updates on each step of all envs, so a run that is cut very short learns more with fewer of them.
+        rounds = min(preset.total_steps // preset.num_envs, 10_000)
+        bend("num_envs", min(agent.num_envs, max(steps // rounds, 8)))
         needed = max(agent.batch_size, 4 * agent.num_envs * agent.n_step)
         bend("warmup_steps", min(preset.warmup_steps, steps // 5))
         bend("replay.capacity", max(min(preset.replay.capacity, steps), needed))
