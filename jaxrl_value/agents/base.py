@@ -7,6 +7,7 @@ from flax import struct
 
 from jaxrl_value.errors import InputError, check_count, check_number
 from jaxrl_value.parts.counters import Clock
+from jaxrl_value.parts.node import Node
 from jaxrl_value.parts.policies import Policy
 from jaxrl_value.parts.schedules import Progress, Schedule, check_schedule, value_at
 from jaxrl_value.parts.transition import PyTree, Spec, Transition, size_in_bytes
@@ -19,11 +20,11 @@ def static(default: Any) -> Any:
     return struct.field(pytree_node=False, default=default)
 
 
-class AgentState(struct.PyTreeNode):
+class AgentState(Node):
     clock: Clock
 
 
-class Agent(struct.PyTreeNode, kw_only=True):
+class Agent(Node, kw_only=True):
     """An algorithm and its settings.
 
     Attributes:

@@ -22,7 +22,7 @@ def fields_of(thing: Any) -> dict[str, Any]:
     """A component's settings by name; empty for a plain value."""
     if not dataclasses.is_dataclass(thing) or isinstance(thing, type):
         return {}
-    hidden = ("parent", "name") if isinstance(thing, nn.Module) else ()
+    hidden = ("parent", "name") if isinstance(thing, nn.Module) else ("_class",)
     return {f.name: getattr(thing, f.name) for f in dataclasses.fields(thing) if f.init and f.name not in hidden}
 
 

@@ -10,6 +10,7 @@ from flax import struct
 from jaxrl_value.errors import InputError
 from jaxrl_value.models import MDP
 from jaxrl_value.parts.control import select, when
+from jaxrl_value.parts.node import Node
 from jaxrl_value.parts.transition import PyTree, Spec
 
 
@@ -44,7 +45,7 @@ class Origin:
     mdp: MDP | None = None
 
 
-class Env(struct.PyTreeNode, kw_only=True):
+class Env(Node, kw_only=True):
     """A batch of environments as pure functions. Its numbers are leaves, so they can vary by run under `vmap`."""
 
     spec: Spec = struct.field(pytree_node=False)

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from jaxrl_value.errors import check_number
 from jaxrl_value.parts.exploration import greedy_action, legal, one_hot
+from jaxrl_value.parts.node import Node
 from jaxrl_value.parts.replay import Batch
 from jaxrl_value.parts.sampling import total
 
@@ -20,7 +20,7 @@ class Estimates(NamedTuple):
     target_now: jax.Array
 
 
-class Backup(struct.PyTreeNode):
+class Backup(Node):
     def __call__(self, q: Estimates, batch: Batch) -> tuple[jax.Array, jax.Array | float]:
         """The next action's probabilities [batch, actions], and a bonus to the reward [batch]."""
         raise NotImplementedError

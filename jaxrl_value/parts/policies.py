@@ -7,12 +7,13 @@ from flax import struct
 from jaxrl_value.errors import InputError
 from jaxrl_value.parts.exploration import greedy_action
 from jaxrl_value.parts.heads import QNetwork
+from jaxrl_value.parts.node import Node
 from jaxrl_value.parts.scaling import Moments
 from jaxrl_value.parts.transition import PyTree
 from jaxrl_value.parts.values import Value
 
 
-class Policy(struct.PyTreeNode, eq=False):
+class Policy(Node, eq=False):
     """Call it with one observation or a batch, and with the legal-action mask if the environment has one."""
 
     def q_values(self, obs: PyTree) -> jax.Array:

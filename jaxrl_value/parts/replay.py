@@ -12,6 +12,7 @@ from jaxrl_value.errors import InputError, check_count, check_number
 from jaxrl_value.parts import returns, sum_tree
 from jaxrl_value.parts.control import look_up, stored
 from jaxrl_value.parts.frames import Frames
+from jaxrl_value.parts.node import Node
 from jaxrl_value.parts.sampling import below, uniform
 from jaxrl_value.parts.schedules import Linear, Progress, Schedule, check_schedule, value_at
 from jaxrl_value.parts.transition import PyTree, Spec, Transition
@@ -89,7 +90,7 @@ class Ring(struct.PyTreeNode):
         return self.filled >= self.n_step
 
 
-class UniformReplay(struct.PyTreeNode):
+class UniformReplay(Node):
     """Keeps the last `capacity` transitions (rounded up to whole steps of all envs) and draws them evenly."""
 
     capacity: int = struct.field(pytree_node=False, default=100_000)

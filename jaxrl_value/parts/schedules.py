@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from jaxrl_value.errors import InputError, check_number
+from jaxrl_value.parts.node import Node
 
 
 class Progress(NamedTuple):
@@ -18,7 +18,7 @@ class Progress(NamedTuple):
     visits: Any = 1.0
 
 
-class Schedule(struct.PyTreeNode):
+class Schedule(Node):
     def __call__(self, progress: Progress) -> jax.Array:
         raise NotImplementedError
 

@@ -12,6 +12,7 @@ from flax import struct
 
 from jaxrl_value.errors import InputError, check_count, check_number
 from jaxrl_value.parts import losses
+from jaxrl_value.parts.node import Node
 from jaxrl_value.parts.returns import ReturnRange
 from jaxrl_value.parts.sampling import total, uniform
 
@@ -33,7 +34,7 @@ class Target(NamedTuple):
         return self.reward[:, None] + self.discount[:, None] * next_returns
 
 
-class Value(struct.PyTreeNode):
+class Value(Node):
     """What every member of the slot offers."""
 
     @property

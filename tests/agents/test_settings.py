@@ -2,6 +2,7 @@
 
 import contextlib
 
+import jax
 import optax
 import pytest
 from hypothesis import given
@@ -99,3 +100,23 @@ def test_any_value_in_any_field_is_taken_or_refused_clearly(name):
 def test_gamma_is_taken_only_between_0_and_1(gamma):
     with contextlib.nullcontext() if 0 <= gamma <= 1 else pytest.raises(jv.InputError):
         jv.QLearning(gamma=gamma).check(jv.Spec.of(0, 2, num_states=2))
+
+
+@pytest.mark.parametrize(
+    "first, second",
+    [
+        (jv.QLearning(), jv.ExpectedSarsa()),
+        (jv.DQN(), jv.DQN(backup=jv.Double())),
+        (jv.Quantile(8), jv.Implicit(8)),
+        (jv.Linear(1, 0), type("Own", (jv.Linear,), {})(1, 0)),
+        (jv.UniformReplay(), type("Own", (jv.UniformReplay,), {})()),
+    ],
+)
+def test_classes_with_like_fields_differ_in_structure(first, second):
+    assert jax.tree.structure(first) != jax.tree.structure(second)
+    assert jax.tree.structure(first) == jax.tree.structure(first.replace())
+
+
+def test_jit_never_runs_one_class_as_another():
+    number = jax.jit(lambda backup: backup.number)
+    assert [number(type("Own", (jv.Greedy,), {"number": i})()) for i in range(100)] == list(range(100))
