@@ -31,11 +31,14 @@ def get(tree: Tree, index: jax.Array) -> jax.Array:
 
 def put(tree: Tree, index: jax.Array, weight: jax.Array) -> Tree:
     """Set the weights at `index`."""
-    levels = []
+    levels: list[jax.Array] = []
     for level in tree:
         index, child = index >> 4, index & (WIDTH - 1)
-        levels.append(level.at[index, child].set(weight, **VALID))
-        weight = look_up(levels[-1], index).sum(-1)
+        if levels and len(levels[-1]) <= len(index):  # so few nodes below that summing them all is quicker
+            levels.append(jnp.pad(levels[-1].sum(-1), (0, -len(levels[-1]) % WIDTH)).reshape(level.shape))
+        else:
+            levels.append(level.at[index, child].set(weight, **VALID))
+            weight = look_up(levels[-1], index).sum(-1)
     return tuple(levels)
 
 
@@ -44,7 +47,7 @@ def find(tree: Tree, share: jax.Array) -> tuple[jax.Array, jax.Array]:
     index, point = jnp.zeros(share.shape, jnp.int32), share * total(tree)
     for level in reversed(tree):
         weights = look_up(level, index)
-        limits = thresholds(weights)
+        limits = look_up(stored(thresholds(level)), index) if len(level) < len(share) else thresholds(weights)
         child = stored(choose(limits, point))
         index, picked = index * WIDTH + child, (np.arange(len(share)), child)
         point = stored(jnp.maximum(point - limits.at[picked].get(**VALID), 0))  # a fused multiply-add can dip below

@@ -104,7 +104,9 @@ class Engine:
                 nonlocal state
                 padded = np.array([*stretches, *[0] * (LOG_POINTS - len(stretches))], np.int32)
                 state, metrics = self._advance(*numbers, state, padded, np.int32(points))
-                metrics = {name: np.array(x[:, :points]) for name, x in self.layout.rows(metrics).items()}
+                metrics = {
+                    name: np.array(x[:, :points]) for name, x in self.layout.rows(jax.device_get(metrics)).items()
+                }
                 if link:
                     link.check()
                 return state, metrics

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxrl_value.agents.base import Agent
 from jaxrl_value.envs.base import Env
-from jaxrl_value.parts.transition import PyTree
+from jaxrl_value.parts.transition import PyTree, is_key
 
 # These hold for our own programs only. The second keeps the weights from being copied on each update.
 _ON_CPU = (("xla_cpu_prefer_vector_width", 512), ("xla_cpu_copy_insertion_use_region_analysis", True))
@@ -98,8 +98,9 @@ class Layout:
         return jax.device_put(jax.tree.map(fill, rows), self.sharding(True), may_alias=False)
 
     def rows(self, placed: PyTree) -> PyTree:
-        """The inverse of `place`: arrays on the host, with a row for each run. On a CPU they share its memory."""
-        arrays = jax.device_get(placed)
+        """The inverse of `place`: arrays on the host, with a row for each run. Keys stay as they are."""
+        # After `jax.device_get`, JAX 0.11.2 would copy a state that is donated.
+        arrays = jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), placed)
         return arrays if self.size > 1 else jax.tree.map(lambda x: x[None], arrays)
 
     def numbers(self, settings: Sequence[tuple[Agent, Env]]) -> tuple[list[Any], list[Any]]:

@@ -85,7 +85,15 @@ def test_a_lone_runs_ring_is_not_copied(env_id, num_envs):
     """Axes of length 1, from one env or one number to an observation, can make XLA copy it on every call."""
     agent = jv.DQN(network=jv.MLP((8,)), replay=jv.UniformReplay(10**6), num_envs=num_envs)
     (program,) = training._programs(Sweep.of(agent, jv.make_env(env_id), 1, None))
-    assert program._engine(1, 1).scratch_bytes < 10**6
+    engine, places = program._engine(1, 1), set()
+    assert engine.scratch_bytes < 10**6
+    numbers = engine.layout.numbers([(agent, program.first.env)])
+    with engine.running(numbers, program.first.env, engine.start(numbers, [0])) as advance:
+        for _ in range(3):
+            state = advance([5], 1)[0]
+            engine.layout.rows(state)  # as a checkpoint does
+            places.add(state.agent.ring.words.unsafe_buffer_pointer())
+    assert len(places) == 1
 
 
 @pytest.mark.parametrize(
