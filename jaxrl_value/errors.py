@@ -11,6 +11,17 @@ class InputError(ValueError):
     """A mistake in what the caller gave us. The command line prints it without a traceback."""
 
 
+class NoEffect(InputError):
+    """An environment's option that would change nothing."""
+
+    def __init__(self, option: str, reason: str) -> None:
+        super().__init__(option, reason)
+        self.option, self.reason = option, reason
+
+    def __str__(self) -> str:
+        return f"{self.option} would have no effect: {self.reason}."
+
+
 def unknown(kind: str, name: object, known: Iterable[str], meant: str | None = None) -> InputError:
     """The error for a name that is not among `known`, with the nearest one."""
     by_lower = {option.lower(): option for option in known}

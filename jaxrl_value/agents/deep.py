@@ -54,7 +54,8 @@ class DeepAgent(Agent, kw_only=True):
         reward_clip: Learn from rewards clipped to ±this; None leaves them. Logged returns are never clipped.
         normalize_returns: Learn in units of a tenth of the largest return seen, so that the reward's scale does not
             matter. Action values are reported in the reward's own units.
-        normalize_observations: Standardize floating-point observations by the mean and variance of all seen so far.
+        normalize_observations: Standardize observations by the mean and variance of all seen so far. A user's own
+            network gets integers as they are.
     """
 
     epsilon: float | Schedule = Linear(1.0, 0.05, 0.1)
@@ -105,7 +106,7 @@ class DeepAgent(Agent, kw_only=True):
         spec = state.spec
         shapes, dtypes = tuple(x.shape for x in spec.leaves), tuple(x.dtype.name for x in spec.leaves)
         numbers = state.learner.params, self._fitted(state), self._unit(state), state.inputs
-        return NetworkPolicy(*numbers, self._network(spec), shapes, dtypes)
+        return NetworkPolicy(*numbers, self._network(spec), shapes, dtypes, spaces=spec.spaces)
 
     def diverged(self, state: DeepState) -> jax.Array:
         """Whether a weight is not finite, or the values reached 10,000 times what the rewards seen could add up to."""
@@ -132,7 +133,7 @@ class DeepAgent(Agent, kw_only=True):
         return self._value.fitted(state.seen, self._unit(state))
 
     def _network(self, spec: Spec) -> QNetwork:
-        return QNetwork(self.network, self.head, spec.num_actions, spec.num_states, self._value.outputs)
+        return QNetwork(self.network, self.head, spec.num_actions, spec.num_states, self._value.outputs, spec.channels)
 
     def _predict(self, state: DeepState, params: PyTree, obs: PyTree, key: jax.Array | None) -> Any:
         """Predictions [batch, actions, K]. `key` draws the noise and the levels; without it there is no chance."""
@@ -155,12 +156,14 @@ class DeepAgent(Agent, kw_only=True):
         except flax.errors.InvalidRngError as error:
             raise InputError("The network draws random numbers, as Dropout does. Make it deterministic.") from error
         learner = Learner(params, self._optimizer(0.0).init(params), jnp.int32(0), jnp.float32(0))
-        inputs = Moments.start(spec) if self.normalize_observations else None
+        built_in = type(self.network).__module__ == Torso.__module__  # a user's own may look integers up
+        inputs = Moments.start(spec, integers=built_in) if self.normalize_observations else None
         seen, seed = ReturnRange.start(self.num_envs), words(key, ())
         return {"clock": Clock.start(), "learner": learner, "seen": seen, "inputs": inputs, "seed": seed, "spec": spec}
 
     def _observe(self, state: Any, transition: Transition) -> tuple[Any, Transition]:
         """Count a step, and give its rewards as they are learned from."""
+        transition = state.spec.guard(transition)
         reward = jnp.asarray(transition.reward, jnp.float32)
         if self.reward_clip is not None:
             reward = jnp.clip(reward, -self.reward_clip, self.reward_clip)

@@ -3,6 +3,7 @@
 import fnmatch
 import functools
 import math
+import re
 import tomllib
 from importlib import resources
 from typing import Any
@@ -86,14 +87,15 @@ def _tables(name: str, spec: Spec) -> list[dict[str, Any]]:
     """The preset tables that apply, the most general first."""
     kinds = ["any"]
     shape = spec.leaves[0].shape if len(spec.leaves) == 1 else ()
-    side = sorted(shape)[-2] if len(shape) >= 2 else 0
+    sides = [] if spec.channels is None else [size for axis, size in enumerate(shape) if axis not in spec.channels]
+    side = min(sides, default=0)
     if spec.num_states is not None:
         kinds.append("finite")
     elif side >= 36:
         kinds.append("pixels")
     elif side >= 5 and len(shape) == 3:
         kinds.append("grid")
-    name = name.removeprefix("gymnasium:")
+    name = re.sub(r"^(?=\w+NoFrameskip-v\d$)", "ALE/", name).removeprefix("gymnasium:")
     return [table for key, table in _presets().items() if key in kinds or fnmatch.fnmatchcase(name, key)]
 
 
@@ -111,7 +113,7 @@ def _fit(preset: Agent, agent: Any, given: dict[str, Any], spec: Spec) -> Agent:
     # Values spread by about one state a step, however many envs take that step.
     bend("total_steps", max(agent.total_steps, agent.num_envs * min(preset.total_steps // preset.num_envs, 4_000)))
     if isinstance(agent, Tabular):
-        bend("total_steps", max(agent.total_steps, 200 * (spec.num_states or 0)))
+        bend("total_steps", max(agent.total_steps, 200 * (spec.spaces.num_states or 0)))
     steps = int(agent.total_steps)
     bend("num_envs", min(agent.num_envs, steps))
     if isinstance(preset, PQN):

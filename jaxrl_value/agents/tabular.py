@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from jaxrl_value.agents.base import Agent, AgentState, Info
 from jaxrl_value.errors import InputError, check_number
@@ -16,7 +17,7 @@ from jaxrl_value.parts.policies import TablePolicy
 from jaxrl_value.parts.returns import discount
 from jaxrl_value.parts.schedules import PerVisit, Schedule, check_schedule, value_at
 from jaxrl_value.parts.segments import sum_and_count
-from jaxrl_value.parts.transition import Spec, Transition
+from jaxrl_value.parts.transition import PyTree, Spec, Transition
 
 
 class TableState(AgentState):
@@ -24,6 +25,7 @@ class TableState(AgentState):
     visits: jax.Array | None  # per cell, if the learning rate counts them
     scratch: jax.Array | None  # zeros in which the envs that meet in a cell of a large table are counted
     plan: Any  # SARSA's next states and the actions that it has chosen there
+    spec: Spec = struct.field(pytree_node=False)
 
 
 def _at(rule: Callable[..., jax.Array], q: jax.Array, states: jax.Array, mask: jax.Array | None) -> jax.Array:
@@ -49,34 +51,38 @@ class Tabular(Agent, kw_only=True):
         super().check(spec)
         check_schedule("learning_rate", self.learning_rate, 1, per_visit=True)
         check_number("initial_value", self.initial_value)
-        if spec.num_states is None:
+        if (states := spec.spaces.num_states) is None:
             raise InputError(
-                "A tabular agent needs observations that are state indices. Bin these with make_env(..., bins=10) "
-                "(--env-set bins=10), or use a deep agent such as dqn."
+                "A tabular agent needs observations that are state indices, or made of Discrete spaces. Bin a JAX "
+                "environment's vectors with make_env(..., bins=10) (--env-set bins=10), or use an agent such as dqn."
             )
-        if spec.num_states * spec.num_actions * self.tables >= 2**31:
-            raise InputError(f"A table holds under 2³¹ cells, not {spec.num_states:,} states. Lower bins.")
+        if states * spec.num_actions * self.tables >= 2**31:
+            raise InputError(f"A table holds under 2³¹ cells, not {states:,} states. Lower bins, or use a deep agent.")
 
     def init(self, key: jax.Array, spec: Spec) -> TableState:
         self.check(spec)
-        q = jnp.full((spec.num_states, self.tables * spec.num_actions), self.initial_value, jnp.float32)
+        q = jnp.full((spec.spaces.num_states, self.tables * spec.num_actions), self.initial_value, jnp.float32)
         visits = jnp.zeros_like(q) if isinstance(self.learning_rate, PerVisit) else None
         scratch = jnp.zeros_like(q) if 1 < self.num_envs < q.size else None
-        return TableState(Clock.start(), q, visits, scratch, None)
+        return TableState(Clock.start(), q, visits, scratch, None, spec)
 
-    def act(self, state: TableState, key: jax.Array, obs: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+    def act(self, state: TableState, key: jax.Array, obs: PyTree, mask: jax.Array | None = None) -> jax.Array:
+        return self._choose(state, key, state.spec.spaces.index(obs), mask)
+
+    def _choose(self, state: TableState, key: jax.Array, obs: jax.Array, mask: jax.Array | None) -> jax.Array:
         limits = _at(lambda q, legal: sampling.thresholds(self._behaviour(state, q, legal)), state.q, obs, mask)
         return stored(sampling.choose(limits, sampling.uniform(key, obs.shape)))
 
     def update(self, state: TableState, key: jax.Array, transition: Transition) -> tuple[TableState, Info]:
-        t = jax.tree.map(jnp.asarray, transition)
+        t, index = state.spec.guard(jax.tree.map(jnp.asarray, transition)), state.spec.spaces.index
+        t = t._replace(obs=index(t.obs), next_obs=index(t.next_obs))
         state = state.replace(clock=state.clock.tick(t.done))
         state, table, next_value = self._look_ahead(state, key, t)
         target = t.reward.astype(jnp.float32) + discount(t.terminated, self.gamma) * next_value
         return self._move(state, (t.obs, table * (state.q.shape[1] // self.tables) + t.action), target), {}
 
     def policy(self, state: TableState) -> TablePolicy:
-        return TablePolicy(self._apart(state.q).mean(-2))
+        return TablePolicy(self._apart(state.q).mean(-2), spaces=state.spec.spaces)
 
     def diverged(self, state: TableState) -> jax.Array:
         return ~jnp.isfinite(state.q).all()
@@ -140,12 +146,12 @@ class Sarsa(Tabular):
         nowhere = jnp.full(self.num_envs, -1, jnp.int32)
         return super().init(key, spec).replace(plan=(nowhere, jnp.zeros_like(nowhere)))
 
-    def act(self, state: TableState, key: jax.Array, obs: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+    def _choose(self, state: TableState, key: jax.Array, obs: jax.Array, mask: jax.Array | None) -> jax.Array:
         planned_at, planned = state.plan
-        return jnp.where(obs == planned_at, planned, super().act(state, key, obs, mask))
+        return jnp.where(obs == planned_at, planned, super()._choose(state, key, obs, mask))
 
     def _look_ahead(self, state: TableState, key: jax.Array, t: Transition) -> tuple[TableState, int, jax.Array]:
-        action = super().act(state, key, t.next_obs, t.next_mask)
+        action = super()._choose(state, key, t.next_obs, t.next_mask)
         plan = jnp.where(t.done, -1, t.next_obs.astype(jnp.int32)), action
         return state.replace(plan=plan), 0, state.q[t.next_obs, action]
 

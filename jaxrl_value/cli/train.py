@@ -27,6 +27,7 @@ def train(
     import jax
 
     import jaxrl_value as jv
+    from jaxrl_value.sweeps.encoding import FORMAT
     from jaxrl_value.sweeps.folder import Folder
     from jaxrl_value.sweeps.plan import Sweep
 
@@ -41,11 +42,13 @@ def train(
         raise InputError(f"{min(both)} is given in both --set and --grid.")
     sources = [env] if Path(env).is_file() else values.split(env)
     envs = [jv.make_env(source, **values.parse_settings(env_set)) for source in sources]
-    sweeps = [Sweep.of(jv.make_agent(name, e, **fields), e, listed, axes) for e in envs for name in values.split(agent)]
-    names = [re.sub(r"[^\w.-]", "_", f"{sweep.agent.name}-{sweep.env.name}") for sweep in sweeps]
+    pairs = [(jv.make_agent(name, e, **fields), e) for e in envs for name in values.split(agent)]
+    names = [re.sub(r"[^\w.-]", "_", f"{a.name}-{e.name}") for a, e in pairs]
     if len(set(names)) < len(names):
         raise InputError("An agent or an environment is given twice.")
-    folders = [out / name if out and len(sweeps) > 1 else out for name in names]
+    folders = [out / name if out and len(pairs) > 1 else out for name in names]
+    formats = [Folder(folder).format() if folder else FORMAT for folder in folders]
+    sweeps = [Sweep.of(*pair, listed, axes, stored) for pair, stored in zip(pairs, formats, strict=True)]
     for sweep, folder in zip(sweeps, folders, strict=True):
         if folder and jax.process_index() == 0:
             Folder(folder).check(sweep)

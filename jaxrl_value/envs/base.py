@@ -27,12 +27,16 @@ class View(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The result of a step. `view` is the true successor: a step never resets."""
+    """The result of a step. `view` is the true successor: a step never resets.
+
+    Where `life_lost`, the episode goes on, but an agent learns as if it had terminated.
+    """
 
     view: View
     reward: jax.Array
     terminated: jax.Array
     truncated: jax.Array
+    life_lost: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,6 +54,7 @@ class Env(Node, kw_only=True):
 
     spec: Spec = struct.field(pytree_node=False)
     origin: Origin | None = struct.field(pytree_node=False, default=None)
+    terminal_limit: bool = struct.field(pytree_node=False, default=False)  # whether a truncation ends the task
     on_host: ClassVar[bool] = False
 
     @property
@@ -78,6 +83,11 @@ class Env(Node, kw_only=True):
     def restart(self, key: jax.Array, view: View, done: jax.Array) -> View:
         """Start new episodes where `done`. On a CPU, a step on which none ends computes no reset."""
         return when(jnp.any(done), lambda old: select(done, self.reset(key, len(done)), old), view, cheap=True)
+
+    def stray_message(self, index: int) -> str:
+        """What to tell a user whose environment gave a state's index that is out of range."""
+        last = (self.spec.num_states or 0) - 1
+        return f"{self.name} gave the state {index}, but its {last + 1:,} states are numbered from 0 to {last}."
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"

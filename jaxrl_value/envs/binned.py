@@ -10,6 +10,7 @@ from flax import struct
 
 from jaxrl_value.envs.base import Env, Outcome, View
 from jaxrl_value.errors import InputError, check_count
+from jaxrl_value.parts.spaces import Bins, bin_index
 from jaxrl_value.parts.transition import Spec
 
 # Where the declared bounds are infinite, or far wider than what an episode meets.
@@ -28,7 +29,7 @@ class BinnedEnv(Env, kw_only=True):
     def of(cls, inner: Env, bins: Any, bounds: Any) -> "BinnedEnv":
         """`bins` is one count or one for each axis; `bounds` is (low, high)."""
         spec = inner.spec
-        if inner.on_host or len(spec.leaves) != 1 or len(spec.leaves[0].shape) != 1:
+        if inner.on_host or spec.spaces.paths != ((),) or len(spec.leaves[0].shape) != 1:
             raise InputError("bins needs a JAX environment whose observation is one vector.")
         (axes,) = spec.leaves[0].shape
         bins = tuple(bins) if isinstance(bins, list | tuple) else (bins,) * axes
@@ -42,15 +43,23 @@ class BinnedEnv(Env, kw_only=True):
             low = high = np.zeros(axes)
         if not np.all((low < high) & (high - low < 1e30)):
             raise InputError(f"bins needs finite bounds=(low, high) for the {axes} axes, low < high; got {bounds}.")
-        options: dict[str, Any] = {"num_states": math.prod(bins), "masked": spec.masked, "max_steps": spec.max_steps}
-        spec = Spec.of(np.int32(0), spec.num_actions, **options)
-        return cls(spec=spec, inner=inner, low=jnp.float32(low), high=jnp.float32(high), bins=bins)
+        grid = Bins(bins, tuple(low.tolist()), tuple(high.tolist()), spec.leaves[0].dtype.name)
+        cells = Spec.of(np.int32(0), spec.num_actions, math.prod(bins), spec.masked, spec.max_steps)
+        return cls(
+            spec=cells.with_spaces(action=spec.spaces.action, bins=grid),
+            terminal_limit=inner.terminal_limit,
+            inner=inner,
+            low=jnp.float32(low),
+            high=jnp.float32(high),
+            bins=bins,
+        )
 
     def index(self, obs: jax.Array) -> jax.Array:
         """The state that raw observations [..., axes] fall into."""
-        bins = np.array(self.bins, np.int32)
-        cell = jnp.clip(((obs - self.low) / (self.high - self.low) * bins).astype(jnp.int32), 0, bins - 1)
-        return jnp.ravel_multi_index(tuple(jnp.moveaxis(cell, -1, 0)), self.bins, mode="clip").astype(jnp.int32)
+        return bin_index(obs, self.bins, self.low, self.high)
+
+    def stray_message(self, index: int) -> str:
+        return f"{self.name} gave an observation that holds a NaN, which falls into no bin."
 
     def _view(self, raw: View) -> View:
         return View(self.index(raw.obs), raw.mask, raw)

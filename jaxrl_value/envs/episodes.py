@@ -1,5 +1,6 @@
-"""Reading a Gymnasium vector env: its spaces, its masks, and the true successor at a reset."""
+"""Reading a Gymnasium vector env: its observations, its masks, and the true successor at a reset."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -7,78 +8,86 @@ import numpy as np
 
 from jaxrl_value.envs.base import Outcome, View
 from jaxrl_value.errors import InputError
+from jaxrl_value.parts.observations import exactly
+from jaxrl_value.parts.spaces import discrete_space, part_at, paths_of, place
 from jaxrl_value.parts.transition import PyTree, Spec
 
-_MASK = "action_mask"
+MASK = "action_mask"
+
+
+def space_tree(space: Any) -> PyTree:
+    """An observation space as dicts and tuples of the spaces of its arrays."""
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.Dict):
+        return {name: space_tree(part) for name, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(space_tree, space))
+    if not isinstance(space, spaces.Discrete | spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete):
+        raise InputError(f"Observations of the kind {type(space).__name__} are not arrays of a fixed size.")
+    return space
 
 
 def spec_of(envs: Any, **options: Any) -> Spec:
     from gymnasium import spaces
 
-    actions, states = envs.single_action_space, envs.single_observation_space
-    if not isinstance(actions, spaces.Discrete):
-        raise InputError(f"Its actions are {actions}; value-based agents need discrete, not continuous, ones.")
-    obs, info = envs.reset(seed=0)
-    if isinstance(states, spaces.Discrete):
-        example, options["num_states"] = np.int32(0), int(states.n)
-    else:
-        example = jax.tree.map(lambda x: x[0], _reader(states)(obs))
-    return Spec.of(example, int(actions.n), masked=_MASK in _holder(obs, info), **options)
+    tree = space_tree(envs.single_observation_space)
+    (parts, structure), paths = jax.tree.flatten(tree), paths_of(tree)
+    discrete = tuple(map(discrete_space, parts))
 
+    def example(space: Any) -> np.ndarray:
+        if isinstance(space, spaces.Discrete):
+            return np.zeros(int(space.n), bool) if paths[0] else np.zeros((), np.int32)
+        return np.zeros(space.shape, bool if isinstance(space, spaces.MultiBinary) else space.dtype)
 
-def _holder(obs: Any, info: dict[str, Any]) -> dict[str, Any]:
-    """Where a mask would be."""
-    return obs if isinstance(obs, dict) and _MASK in obs else info
-
-
-def _reader(space: Any) -> Any:
-    """A function from a batch of observations to arrays for a network. A category in a dict or tuple is one-hot."""
-    from gymnasium import spaces
-
-    if isinstance(space, spaces.Dict):
-        named = {name: _reader(part) for name, part in space.items()}
-        return lambda obs: {name: read(obs[name]) for name, read in named.items()}
-    if isinstance(space, spaces.Tuple):
-        readers = [_reader(part) for part in space]
-        return lambda obs: tuple(read(x) for read, x in zip(readers, obs, strict=True))
-    if isinstance(space, spaces.Discrete):
-        return lambda obs: np.asarray(obs)[..., None] == int(space.start) + np.arange(int(space.n))
-    if not isinstance(space, spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete):
-        raise InputError(f"Observations of the kind {type(space).__name__} are not arrays of a fixed size.")
-    dtype = bool if isinstance(space, spaces.MultiBinary) else jax.dtypes.canonicalize_dtype(space.dtype)
-    return lambda obs: np.asarray(obs, dtype)
+    states, masked = int(tree.n) if isinstance(tree, spaces.Discrete) else None, MASK in envs.reset(seed=0)[1]
+    obs = structure.unflatten(list(map(example, parts)))
+    spec = Spec.of(obs, envs.single_action_space.n, states, masked, in_range=True, **options)
+    return spec.with_spaces(discrete=discrete)
 
 
 class Episodes:
     """The running episodes of a vector env. `view` is where they stand now."""
 
-    def __init__(self, envs: Any, spec: Spec, seed: int) -> None:
-        self._envs, self._masked, space = envs, spec.masked, envs.single_observation_space
-        self._read = _reader(space) if spec.num_states is None else lambda obs: np.int32(obs - space.start)
-        self._first_action = int(envs.single_action_space.start)
-        self.view = self._view(*envs.reset(seed=seed))
-
-    def _view(self, obs: PyTree, info: dict[str, Any]) -> Any:
-        return View(self._read(obs), np.array(_holder(obs, info)[_MASK], bool) if self._masked else None, None)  # type: ignore[arg-type]
+    def __init__(self, envs: Any, spec: Spec, seed: int, lives: bool = False) -> None:
+        self._envs, self._spec = envs, spec
+        self._parts = list(zip(spec.spaces.paths, spec.spaces.discrete, (x.dtype for x in spec.leaves), strict=True))
+        obs, info = envs.reset(seed=seed)
+        self.view = self._view(self._arrays(obs), info)
+        self._lives = np.array(info["lives"]) if lives else None
 
     def step(self, action: np.ndarray) -> Outcome:
         """Step every env. The outcome holds the true successors, and `view` moves on to any new episodes."""
-        obs, reward, terminated, truncated, info = self._envs.step(action + self._first_action)
-        self.view = successor = self._view(obs, info)
+        obs, reward, terminated, truncated, info = self._envs.step(action)
+        self.view = successor = self._view(self._arrays(obs), info)
         if "final_obs" in info:
-            done, finals = terminated | truncated, jax.tree.map(np.copy, obs)
+            successor = self._final(obs, info, terminated, terminated | truncated)
+        life_lost = None
+        if self._lives is not None:
+            life_lost, self._lives = (info["lives"] < self._lives) & ~terminated & ~truncated, np.array(info["lives"])
+        return Outcome(successor, reward, terminated, truncated, life_lost)
+
+    def _arrays(self, obs: PyTree) -> list[np.ndarray]:
+        """Copies, since a vector env writes over its own."""
+        return [np.array(part_at(obs, path)) for path, _, _ in self._parts]
+
+    def _final(self, obs: PyTree, info: dict[str, Any], terminated: np.ndarray, done: np.ndarray) -> View:
+        arrays = self._arrays(obs)
+        for x, (path, space, _) in zip(arrays, self._parts, strict=True):
             for i in np.flatnonzero(done).tolist():
-                _put(finals, i, info["final_obs"][i])
-            final = self._view(finals, info | info.get("final_info", {}))
-            successor = final._replace(
-                mask=np.where(done[:, None], final.mask, successor.mask) if self._masked else None
-            )
-        return Outcome(successor, reward, terminated, truncated)
+                last = part_at(info["final_obs"][i], path)
+                x[i] = (
+                    space.clip(last) if space and terminated[i] else last
+                )  # what follows a termination may be no state
+        if not self._spec.masked:
+            return self._view(arrays, {})
+        return self._view(arrays, {MASK: np.where(done[:, None], info["final_info"][MASK], info[MASK])})
 
-
-def _put(batch: Any, row: int, one: Any) -> None:
-    if isinstance(batch, dict | tuple):
-        for part in batch if isinstance(batch, dict) else range(len(batch)):
-            _put(batch[part], row, one[part])
-    else:
-        batch[row] = one
+    def _view(self, arrays: list[np.ndarray], info: Mapping[str, Any]) -> View:
+        leaves = []
+        for x, (path, space, dtype) in zip(arrays, self._parts, strict=True):
+            if space:
+                space.check(x, f"The environment's {place(path)}")
+                x = space.encode(x, one_hot=bool(path))
+            leaves.append(x if x.dtype == dtype else exactly(x, dtype, path))
+        return View(self._spec.structure.unflatten(leaves), info[MASK] if self._spec.masked else None, None)

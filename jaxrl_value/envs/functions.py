@@ -1,6 +1,7 @@
 """An environment given as JAX functions of one episode. Every JAX adapter ends here."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +11,11 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl_value.envs.base import Env, Outcome, View
-from jaxrl_value.errors import InputError, check_count
+from jaxrl_value.envs.dataflow import depends
+from jaxrl_value.errors import InputError, NoEffect, check_count
 from jaxrl_value.parts.sampling import split
-from jaxrl_value.parts.transition import PyTree, Spec, is_key
+from jaxrl_value.parts.spaces import Discrete, Path, paths_of
+from jaxrl_value.parts.transition import PyTree, Spec, is_key, shapes
 
 
 class Dynamics:
@@ -67,41 +70,49 @@ class FunctionEnv(Env, kw_only=True):
         cls,
         dynamics: Dynamics,
         params: PyTree,
-        num_actions: int,
+        actions: Discrete,
         max_steps: int | None,
         num_states: int | None = None,
         mask: Callable[[PyTree, PyTree], jax.Array] | None = None,
     ) -> "FunctionEnv":
         """Shapes and dtypes come from what the functions return: declared spaces are often wrong."""
-        check_count("num_actions", num_actions)
 
-        def probe(params: PyTree) -> Any:
-            key = jax.random.key(0)
-            start = dynamics.reset(key, params)
-            obs, state, *signals = dynamics.step(key, start[1], jnp.int32(0), params)
-            return start, (obs, state), signals, None if mask is None else mask(obs, state)
+        def step(state: PyTree, params: PyTree) -> Any:
+            obs, state, *signals = dynamics.step(jax.random.key(0), state, actions.value(jnp.int32(0)), params)
+            if any(jnp.size(x) != 1 for x in signals):
+                raise InputError("The reward, terminated and truncated must each be a single number.")
+            if mask is not None:
+                actions.mask(mask(obs, state))
+            return obs, state
 
-        start, after, signals, legal = jax.eval_shape(probe, params)
-        if jax.tree.map(lambda x: x.shape, start) != jax.tree.map(lambda x: x.shape, after):
-            raise InputError(f"reset and step must return the same shapes of obs and state, not {start} and {after}.")
-        if any(x.size != 1 for x in signals):
-            raise InputError("The reward, terminated and truncated must each be a single number.")
-        if legal is not None and legal.shape != (num_actions,):
-            raise InputError(f"The mask must have shape ({num_actions},), not {legal.shape}.")
-        obs, state = jax.tree.map(lambda a, b: jax.ShapeDtypeStruct(a.shape, _common(a, b)), start, after)
+        def common(a: Any, b: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(a.shape, a.dtype if is_key(a) else jnp.promote_types(a.dtype, b.dtype))
+
+        # A whole number in the first state may become a fraction only after several steps.
+        known, before = shapes(jax.eval_shape(lambda p: dynamics.reset(jax.random.key(0), p), params)), None
+        while before is None or jax.tree.leaves(known[1]) != jax.tree.leaves(before[1]):
+            before, after = known, jax.eval_shape(step, known[1], params)
+            if jax.tree.map(lambda x: x.shape, before) != jax.tree.map(lambda x: x.shape, after):
+                raise InputError(
+                    f"reset and step must return the same shapes of obs and state, not {before} and {after}."
+                )
+            known = jax.tree.map(common, before, after)
+        obs, state = known
         if num_states is not None:
             check_count("num_states", num_states)
             if not is_index(obs):
                 raise InputError(f"With num_states, an observation must be one integer, not {obs}.")
             obs = jnp.int32(0)
-        spec = Spec.of(obs, num_actions, num_states=num_states, masked=mask is not None, max_steps=max_steps)
+        spec = Spec.of(obs, actions.n, num_states, mask is not None, max_steps, in_range=num_states is None)
         types = tuple(x.dtype for x in jax.tree.leaves(state))
-        return cls(spec=spec, params=params, dynamics=dynamics, mask=mask, state_types=types)
+        return cls(
+            spec=spec.with_spaces(action=actions), params=params, dynamics=dynamics, mask=mask, state_types=types
+        )
 
     def _view(self, obs: PyTree, state: PyTree) -> View:
         leaves, structure = jax.tree.flatten(state)
         leaves = [x if is_key(x) else jnp.asarray(x, t) for x, t in zip(leaves, self.state_types, strict=True)]
-        mask = None if self.mask is None else jnp.asarray(self.mask(obs, state), bool)
+        mask = None if self.mask is None else jnp.asarray(self.spec.spaces.action.mask(self.mask(obs, state)))
         return View(self.spec.cast(obs), mask, jax.tree.unflatten(structure, leaves))
 
     def reset(self, key: jax.Array, num_envs: int) -> View:
@@ -109,16 +120,38 @@ class FunctionEnv(Env, kw_only=True):
 
     def step(self, key: jax.Array, view: View, action: jax.Array) -> Outcome:
         def one(key: jax.Array, state: PyTree, action: jax.Array) -> Outcome:
-            obs, state, *signals = self.dynamics.step(key, state, action, self.params)
+            obs, state, *signals = self.dynamics.step(key, state, self.spec.spaces.action.value(action), self.params)
             signals = [jnp.asarray(x, t).reshape(()) for x, t in zip(signals, (jnp.float32, bool, bool), strict=True)]
             return Outcome(self._view(obs, state), *signals)
 
         return jax.vmap(one)(split(key, len(action)), view.state, action)
 
+    def check_is_read(self, option: str, path: Path) -> None:
+        """Refuse an option for the part of `params` at `path`, if nothing that an agent meets is computed from it."""
+        leaves, structure = jax.tree.flatten(self.replace(origin=None))
+        chosen = tuple(own[: len(path) + 1] == ("params", *path) for own in paths_of(self))
+        like = tuple(jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)) for x in leaves)
+        if any(chosen) and not _is_read(structure, like, chosen):
+            raise NoEffect(option, "no observation, reward, termination or mask of this environment depends on it")
+
+
+@functools.lru_cache(maxsize=256)
+def _is_read(structure: Any, like: tuple[jax.ShapeDtypeStruct, ...], chosen: tuple[bool, ...]) -> bool:
+    def episode(varied: list[Any], leaves: list[Any]) -> Any:
+        own = iter(varied)
+        env, key = (
+            structure.unflatten([next(own) if c else x for x, c in zip(leaves, chosen, strict=True)]),
+            jax.random.key(0),
+        )
+
+        def step(view: View, _: None) -> tuple[View, Any]:
+            outcome = env.step(key, view, jnp.zeros(1, jnp.int32))
+            return outcome.view, (view.obs, view.mask, outcome[1:])
+
+        return jax.lax.scan(step, env.reset(key, 1), length=2)[1]  # a scan follows the state however far
+
+    return depends(episode, [x for x, c in zip(like, chosen, strict=True) if c], list(like))
+
 
 def is_index(obs: PyTree) -> bool:
     return getattr(obs, "shape", None) == () and jnp.issubdtype(obs.dtype, jnp.integer)
-
-
-def _common(first: Any, second: Any) -> Any:
-    return first.dtype if is_key(first) else jnp.promote_types(first.dtype, second.dtype)

@@ -1,12 +1,17 @@
 """Gymnasium environments, from an id or a function that makes one."""
 
+import contextlib
 import dataclasses
 import functools
+import multiprocessing
+import os
 from collections.abc import Callable
 from typing import Any
 
+from jaxrl_value.envs.episodes import MASK
 from jaxrl_value.envs.host import HostEnv
-from jaxrl_value.errors import InputError, check_count
+from jaxrl_value.envs.independence import check_distinct, check_independent
+from jaxrl_value.errors import InputError, NoEffect, check_count, check_flag
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,21 +23,39 @@ class Copies:
     frame_stack: int
     processes: bool
 
-    def one(self) -> Any:
+    def adapted(self) -> Any:
         import gymnasium
+
+        from jaxrl_value.envs.gymnasium_wrappers import Adapter
 
         env = self.factory()
         if not isinstance(env, gymnasium.Env):
             raise InputError(f"An environment factory must return one gymnasium.Env, not {type(env).__name__}.")
-        if self.max_steps is not None:
-            env = gymnasium.wrappers.TimeLimit(env, self.max_steps)
-        return gymnasium.wrappers.FrameStackObservation(env, self.frame_stack) if self.frame_stack > 1 else env
+        return Adapter(env, self.max_steps)
+
+    def one(self) -> Any:
+        from gymnasium import wrappers
+
+        env = self.adapted() if self.max_steps is None else wrappers.TimeLimit(self.adapted(), int(self.max_steps))
+        return wrappers.FrameStackObservation(env, self.frame_stack) if self.frame_stack > 1 else env
 
     def __call__(self, num_envs: int) -> Any:
         from gymnasium import vector
 
-        make = functools.partial(vector.AsyncVectorEnv, context="spawn") if self.processes else vector.SyncVectorEnv
-        return make([self.one] * num_envs, autoreset_mode=vector.AutoresetMode.SAME_STEP)
+        options: dict[str, Any] = {"autoreset_mode": vector.AutoresetMode.SAME_STEP, "copy": False}
+        if not self.processes:
+            envs = vector.SyncVectorEnv([self.one] * num_envs, **options)
+            check_distinct(envs.envs)
+            return envs
+        if getattr(multiprocessing.current_process(), "_inheriting", False):
+            os._exit(1)  # a worker that is importing the main script has come this far; its parent says why
+        try:
+            return vector.AsyncVectorEnv([self.one] * num_envs, context="spawn", **options)
+        except (EOFError, ConnectionError):
+            raise InputError(
+                "An environment's process ended as it started. With processes=True, each imports your script again, "
+                'so put the calls of make_env and train under `if __name__ == "__main__":`.'
+            ) from None
 
 
 def from_factory(
@@ -42,23 +65,42 @@ def from_factory(
     from gymnasium.wrappers import FrameStackObservation
 
     check_count("frame_stack", frame_stack, high=255)
+    check_flag("processes", processes)
     copies = Copies(functools.partial(factory, **options), max_steps, frame_stack, processes)
     try:
-        env = copies.one()
+        env = copies.adapted()
     except TypeError as error:
         raise InputError(f"The environment could not be made with the options {options}: {error}") from error
-    limit = max_steps or getattr(env.spec, "max_episode_steps", None)
-    stack = {}
-    if isinstance(env, FrameStackObservation) and env.padding_type in ("reset", "zero") and env.observation_space.shape:
-        stack = {"frame_stack": env.stack_size, "zero_padded": env.padding_type == "zero"}
-    env.close()
-    return HostEnv.of(copies, max_steps=limit, **stack)
+    with contextlib.closing(env):
+        if not processes:
+            _check_copies(env, copies)
+    stack, own = {}, env.env
+    if frame_stack > 1 and own.observation_space.shape is not None:
+        stack = {"frame_stack": frame_stack}
+    elif (
+        isinstance(own, FrameStackObservation) and own.padding_type in ("reset", "zero") and own.observation_space.shape
+    ):
+        stack = {"frame_stack": own.stack_size, "zero_padded": own.padding_type == "zero"}
+    made = HostEnv.of(copies, env.actions, max_steps=max_steps or getattr(own.spec, "max_episode_steps", None), **stack)
+    return made.replace(spec=made.spec.with_spaces(mask_path=(MASK,))) if env.mask_in_obs and frame_stack == 1 else made
+
+
+def _check_copies(first: Any, copies: Copies) -> None:
+    try:
+        second = copies.adapted()
+    except Exception:  # a simulator may allow one instance at a time, and then none shares its state
+        return
+    with contextlib.closing(second):
+        check_distinct([first, second])
+        check_independent(first, second)
 
 
 def from_id(name: str, max_steps: int | None, **options: Any) -> HostEnv:
     import gymnasium
 
-    limit: dict[str, Any] = {} if max_steps is None else {"max_episode_steps": max_steps}
+    if max_steps is not None and "max_episode_steps" in options:
+        raise NoEffect("max_episode_steps", "max_steps sets the time limit")
+    limit: dict[str, Any] = {} if max_steps is None else {"max_episode_steps": int(max_steps)}
     try:
         return from_factory(functools.partial(gymnasium.make, name, **limit), None, **options)
     except (gymnasium.error.Error, ImportError) as error:

@@ -1,19 +1,21 @@
-"""gymnax environments, of the present six-value kind and the older five-value kind."""
+"""gymnax environments from an id or an object, with their parameters as options."""
 
 import dataclasses
 import functools
 import inspect
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxrl_value.envs.functions import Dynamics, FunctionEnv, is_index
-from jaxrl_value.errors import InputError, unknown
+from jaxrl_value.envs.functions import FunctionEnv, is_index
+from jaxrl_value.envs.gymnax_dynamics import AlwaysTerminal, dynamics_of, limit_field
+from jaxrl_value.envs.gymnax_tasks import DERIVED, FINITE_HORIZON
+from jaxrl_value.errors import InputError, NoEffect, check_number, unknown
+from jaxrl_value.parts.spaces import action_space, is_traced
 from jaxrl_value.parts.transition import PyTree
-
-_LIMIT = "max_steps_in_episode"
-_NO_LIMIT = 2**31 - 1
 
 
 def names() -> list[str]:
@@ -27,135 +29,64 @@ def discrete_names() -> list[str]:
     return [name for name in names() if name.split("-")[0] not in continuous]
 
 
-@dataclasses.dataclass(frozen=True)
-class Gymnax(Dynamics):
-    """Steps by `step_env`, which computes no reset. `done` says what an older environment's done means."""
-
-    env: Any
-    done: str | None = None
-    limit: int | None = None
-
-    def _obs(self, obs: PyTree) -> PyTree:
-        """MinAtar's screens hold only 0 and 1; as booleans they take a bit each in replay."""
-        return obs != 0 if type(self.env).__module__.startswith("gymnax.environments.minatar.") else obs
-
-    def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
-        obs, state = self.env.reset_env(key, params)
-        return self._obs(obs), state
-
-    def step(self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree) -> tuple[Any, ...]:
-        obs, after, reward, done, _ = self.env.step_env(key, state, action, params)
-        if self.done is None:
-            return self._obs(obs), after, reward, done, self.env.is_truncated(after, params)
-        terminated = done
-        if self.done == "time_limit" and _reads_limit(self.env, params):  # ask again with the limit lifted
-            terminated = self.env.step_env(key, state, action, params.replace(**{_LIMIT: _NO_LIMIT}))[3]
-        elif self.done == "time_limit":
-            terminated = jnp.logical_and(done, after.time < self.limit)
-        return obs, after, reward, terminated, done
-
-
-@dataclasses.dataclass(frozen=True)
-class Wrapped(Dynamics):
-    """An environment whose own six-value `step` must run, such as one inside gymnax's wrappers."""
-
-    env: Any
-
-    def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
-        return self.env.reset(key, params)
-
-    def step(self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree) -> tuple[Any, ...]:
-        obs, state, reward, terminated, truncated, info = self.env.step(key, state, action, params)
-        if "final_observation" not in info:
-            raise InputError('A six-value step must put the true successor in info["final_observation"].')
-        final = jax.tree.map(lambda last, like: last.reshape(like.shape), info["final_observation"], obs)
-        return final, state, reward, terminated, truncated
-
-
-def _reads_limit(env: Any, params: PyTree) -> bool:
-    """Whether the done of `step_env` is computed from the time limit."""
-    if not hasattr(params, _LIMIT):
-        return False
-
-    def done(limit: jax.Array, params: PyTree) -> jax.Array:
-        key = jax.random.key(0)
-        return env.step_env(key, env.reset_env(key, params)[1], jnp.int32(0), params.replace(**{_LIMIT: limit}))[3]
-
-    found: list[bool] = []
-
-    @jax.custom_batching.custom_vmap
-    def watch(x: jax.Array) -> jax.Array:
-        return x
-
-    @watch.def_vmap
-    def _(size: int, batched: list[bool], x: jax.Array) -> tuple[jax.Array, bool]:  # runs only if x varies with it
-        found.append(batched[0])
-        return x, batched[0]
-
-    jax.eval_shape(jax.vmap(lambda limit: watch(jnp.asarray(done(limit, params)))), jnp.arange(2))
-    return any(found)
-
-
-def _dynamics(env: Any, params: PyTree, done: str | None, limit: int | None) -> Dynamics:
-    from gymnax.environments.environment import Environment
-
-    if type(env).__module__.startswith("gymnax.environments.") and done is None:
-        return Gymnax(env)
-
-    def probe(key: jax.Array) -> Any:
-        return env.step(key, env.reset(key, params)[1], jnp.int32(0), params)
-
-    inherited = getattr(type(env), "step", None) is Environment.step
-    if not inherited and len(jax.eval_shape(probe, jax.random.key(0))) == 6:
-        if done is not None:
-            raise InputError("done= is for five-value environments; this one tells terminated from truncated itself.")
-        return Wrapped(env)
-    if not all(hasattr(type(env), method) for method in ("reset_env", "step_env")):
-        raise InputError(
-            "A five-value step resets inside, which loses the true successor. Give the environment reset_env and "
-            "step_env (pass the inner one, if it is wrapped), or pass plain functions: make_env((reset, step), ...)."
-        )
-    if done is None and (not inherited or _reads_limit(env, params)):
-        raise InputError(
-            f"{type(env).__name__} has one done flag, which may include its time limit. Pass done='time_limit' if "
-            "it does (the agent then bootstraps there), or done='terminal' if every done is a real ending."
-        )
-    if done not in (None, "terminal", "time_limit"):
-        raise unknown("meaning of done", done, ("terminal", "time_limit"))
-    if done == "time_limit" and not _reads_limit(env, params):
-        timed = hasattr(jax.eval_shape(lambda: env.reset_env(jax.random.key(0), params))[1], "time")
-        if limit is None or not timed:
-            raise InputError(f"done='time_limit' needs params.{_LIMIT}, or max_steps= and a state with `time`.")
-    return Gymnax(env, done, limit)
-
-
 def from_object(
     env: Any, max_steps: int | None, params: PyTree = None, done: str | None = None, mask: Any = None, **fields: Any
 ) -> FunctionEnv:
     """`fields` replace fields of the environment's parameters."""
+    if done not in (None, "terminal", "time_limit"):
+        raise unknown("meaning of done", done, ("terminal", "time_limit"))
     params = env.default_params if params is None else params
-    known = [field.name for field in dataclasses.fields(params)] if dataclasses.is_dataclass(params) else []
-    for name, value in fields.items():
-        if name not in known:
-            raise unknown("environment option", name, [*known, "max_steps", "bins"])
-        if isinstance(value, str | None) or jnp.shape(jnp.asarray(value)) != jnp.shape(getattr(params, name)):
-            raise InputError(f"{name} must be like its default, {getattr(params, name)!r}, not {value!r}.")
-        fields[name] = type(old)(value) if isinstance(old := getattr(params, name), float) else value
-    if max_steps is not None and _LIMIT in known:
-        fields[_LIMIT] = max_steps
-    params = dataclasses.replace(params, **fields) if fields else params  # type: ignore[type-var]
-    limit = int(getattr(params, _LIMIT)) if _LIMIT in known else max_steps
-    actions = env.action_space(params)
-    if not hasattr(actions, "n"):
-        raise InputError(f"{type(env).__name__} has continuous actions; value-based agents need discrete ones.")
+    fields, limit = {name: _like_default(params, name, value) for name, value in fields.items()}, limit_field(params)
+    if max_steps is not None and limit in fields:
+        raise NoEffect(str(limit), "max_steps sets the time limit")
+    settled = fields | ({limit: max_steps} if limit and max_steps is not None else {})
+    params, sources = _derive(env, dataclasses.replace(params, **settled) if settled else params, settled)
+    if limit:
+        check_number(limit, getattr(params, limit), 1, 2**31)
+        max_steps = min(math.ceil(getattr(params, limit)), 2**31 - 1)
+    actions = action_space(env.action_space(params))
     try:
         num_states = getattr(env.observation_space(params), "n", None)
     except (AttributeError, NotImplementedError):
         num_states = None
-    dynamics = _dynamics(env, params, done, limit)
+    dynamics = dynamics_of(env, params, actions, done, max_steps, mask is not None)
     if num_states is not None and not is_index(jax.eval_shape(dynamics.reset, jax.random.key(0), params)[0]):
         num_states = None  # declared spaces are often wrong
-    return FunctionEnv.of(dynamics, params, int(actions.n), limit, num_states, mask)
+    made = FunctionEnv.of(dynamics, params, actions, max_steps, num_states, mask)
+    for name in sorted(fields.keys() - sources - {limit}):
+        made.check_is_read(name, (name,))
+    if done is None:
+        return made.replace(terminal_limit=getattr(env, "name", None) in FINITE_HORIZON)
+    return made.replace(terminal_limit=done == "terminal" and not isinstance(dynamics, AlwaysTerminal))
+
+
+def _like_default(params: PyTree, name: str, value: Any) -> Any:
+    known = [field.name for field in dataclasses.fields(params)] if dataclasses.is_dataclass(params) else []
+    if name not in known:
+        raise unknown("environment option", name, [*known, "max_steps", "bins"])
+    old = getattr(params, name)
+    if isinstance(value, str | None) or jnp.shape(jnp.asarray(value)) != jnp.shape(old):
+        raise InputError(f"{name} must be like its default, {old!r}, not {value!r}.")
+    if is_traced(value):
+        return value
+    if np.isnan(np.asarray(value, float)).any() or (isinstance(old, bool) and value not in (0, 1)):
+        raise InputError(f"{name} must be like its default, {old!r}, not {value!r}.")
+    if jnp.shape(old):
+        return jnp.asarray(value, jnp.result_type(jnp.asarray(old), jnp.asarray(value)))
+    return type(old)(value) if isinstance(old, float | bool) or (type(old) is int and value % 1 == 0) else value
+
+
+def _derive(env: Any, params: PyTree, settled: dict[str, Any]) -> tuple[PyTree, set[str]]:
+    """Update the parameters that follow from others, unless the user has set them. Also names those others."""
+    sources: set[str] = set()
+    for name, inputs, formula in DERIVED.get(getattr(env, "name", ""), ()):
+        old, values, default = getattr(params, name), [getattr(params, x) for x in inputs], env.default_params
+        if name in settled or is_traced(old) or old != getattr(default, name):
+            continue
+        sources |= set(inputs)
+        if is_traced(values) or not all(map(np.array_equal, values, (getattr(default, x) for x in inputs))):
+            params = dataclasses.replace(params, **{name: formula(*values)})
+    return params, sources
 
 
 @functools.cache
@@ -175,6 +106,6 @@ def from_id(name: str, max_steps: int | None, **options: Any) -> FunctionEnv:
     frozen = tuple((key, tuple(value) if isinstance(value, list) else value) for key, value in own.items())
     try:
         env = _make(name, frozen)
-    except (OSError, TypeError, KeyError, AssertionError) as error:  # MNISTBandit downloads its data
+    except (OSError, TypeError, ValueError, KeyError, AssertionError) as error:  # MNISTBandit downloads its data
         raise InputError(f"{name} could not be made: {error}") from error
     return from_object(env, max_steps, **options)

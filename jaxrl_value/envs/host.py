@@ -15,6 +15,7 @@ from jaxrl_value.envs.base import Env, Outcome, View
 from jaxrl_value.envs.episodes import Episodes, spec_of
 from jaxrl_value.errors import InputError
 from jaxrl_value.parts.devices import on_cpu
+from jaxrl_value.parts.spaces import Discrete
 from jaxrl_value.parts.transition import shapes
 
 _OPEN: dict[int, "Link"] = {}
@@ -58,18 +59,21 @@ class HostEnv(Env, kw_only=True):
     """`vector(n)` makes a Gymnasium vector env that resets within the step and reports info["final_obs"]."""
 
     vector: Callable[[int], Any] = struct.field(pytree_node=False)
+    lives: bool = struct.field(pytree_node=False, default=False)  # whether a drop in info["lives"] cuts targets
     on_host: ClassVar[bool] = True
 
     @classmethod
-    def of(cls, vector: Callable[[int], Any], **options: Any) -> "HostEnv":
+    def of(cls, vector: Callable[[int], Any], actions: Discrete | None = None, **options: Any) -> "HostEnv":
+        """The vector env numbers its actions from 0; `actions` are what those numbers stand for."""
         with contextlib.closing(vector(1)) as envs:
-            return cls(spec=spec_of(envs, **options), vector=vector)
+            spec = spec_of(envs, **options)
+        return cls(spec=spec.with_spaces(action=actions) if actions else spec, vector=vector)
 
     @contextlib.contextmanager
     def open(self, num_envs: int, seed: int) -> Iterator[Link]:
         """Start `num_envs` episodes. `step` works on the link's view until the block ends."""
         with contextlib.closing(self.vector(num_envs)) as envs:
-            link = Link(Episodes(envs, self.spec, seed))
+            link = Link(Episodes(envs, self.spec, seed, self.lives))
             _OPEN[int(link.handle)] = link
             try:
                 yield link
@@ -86,7 +90,7 @@ class HostEnv(Env, kw_only=True):
         """The host has already reset: the outcome's `view.state` holds the view to go on from."""
         seen = shapes(view._replace(state=None))
         reward, flag = (jax.ShapeDtypeStruct(action.shape, dtype) for dtype in (np.float32, bool))
-        wanted, structure = jax.tree.flatten(((seen, reward, flag, flag), seen))
+        wanted, structure = jax.tree.flatten(((seen, reward, flag, flag, flag if self.lives else None), seen))
 
         def step_and_copy(handle: Any, action: Any) -> list[np.ndarray]:
             outputs = [np.empty(x.shape, x.dtype) for x in wanted]

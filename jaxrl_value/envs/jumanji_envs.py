@@ -1,13 +1,15 @@
-"""Jumanji environments with one discrete action."""
+"""Jumanji environments with discrete actions."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl_value.envs.functions import Dynamics, FunctionEnv
-from jaxrl_value.errors import InputError
+from jaxrl_value.errors import InputError, NoEffect
+from jaxrl_value.parts.spaces import Discrete, few_enough
 from jaxrl_value.parts.transition import PyTree
 
 
@@ -31,7 +33,12 @@ def _mask(obs: PyTree, state: PyTree) -> jax.Array:
 
 def from_object(env: Any, max_steps: int | None) -> FunctionEnv:
     """Jumanji's own `time_limit` is part of its puzzles: the step count is observed, and reaching it is an ending."""
-    if env.action_spec.shape != () or not hasattr(env.action_spec, "num_values"):
-        raise InputError(f"{type(env).__name__} does not take one discrete action, which value-based agents need.")
-    mask = _mask if hasattr(env.observation_spec, "action_mask") else None
-    return FunctionEnv.of(Jumanji(env), None, int(env.action_spec.num_values), max_steps, mask=mask)
+    if not hasattr(env.action_spec, "num_values"):
+        raise InputError(f"{type(env).__name__} does not take discrete actions, which value-based agents need.")
+    if max_steps is not None and max_steps >= (limit := getattr(env, "time_limit", None) or math.inf):
+        raise NoEffect(
+            "max_steps", f"the environment's own time_limit of {limit} comes first. Raise that in jumanji.make"
+        )
+    masked, actions = hasattr(env.observation_spec, "action_mask"), few_enough(Discrete.of(env.action_spec.num_values))
+    made = FunctionEnv.of(Jumanji(env), None, actions, max_steps, mask=_mask if masked else None)
+    return made.replace(spec=made.spec.with_spaces(mask_path=("action_mask",) if masked else None))

@@ -1,20 +1,29 @@
 """`make_env`: from an id or a user's object to an `Env`."""
 
+import contextlib
+import dataclasses
+import importlib
 import inspect
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from jaxrl_value.envs import atari, gymnasium_envs, gymnax_envs, jumanji_envs
 from jaxrl_value.envs.base import Env, Origin
 from jaxrl_value.envs.binned import USUAL_BOUNDS, BinnedEnv
 from jaxrl_value.envs.functions import FunctionEnv, Plain
 from jaxrl_value.envs.table import TableEnv
-from jaxrl_value.errors import InputError, check_count, unknown
+from jaxrl_value.errors import InputError, check_count, check_flag, unknown
 from jaxrl_value.models import MDP, MODELS, make_model
 from jaxrl_value.models.catalog import refuse_workbook
+from jaxrl_value.parts.images import channel_axes
+from jaxrl_value.parts.spaces import Discrete, few_enough
 
 HOST_PREFIX = "gymnasium:"
+COMMON_OPTIONS = "max_steps", "terminal_limit", "channel_axis", "bins", "bounds"
 
 
 def make_env(source: Any, /, **options: Any) -> Env:
@@ -24,18 +33,26 @@ def make_env(source: Any, /, **options: Any) -> Env:
         source: An id (textbook, gymnax, Gymnasium or "ALE/..."), a model's .csv or .txt file, an `MDP`, a gymnax or
             Jumanji environment, a pair of JAX functions `(reset, step)`, or a function that makes a Gymnasium
             environment. Where an id exists in several places the JAX one wins; "gymnasium:ID" asks for the other.
-        **options: The environment's own options, and `max_steps` (the time limit), `bins` and `bounds`.
+        **options: The environment's own options, and `max_steps` (the time limit), `terminal_limit` (whether the
+            task ends there), `channel_axis` (of an image), `bins` and `bounds`.
     """
     if isinstance(source, Env):
         return with_options(source, **options) if options else source
     source = os.fspath(source) if isinstance(source, os.PathLike) else source
     own = dict(options)
-    max_steps, bins, bounds = own.pop("max_steps", None), own.pop("bins", None), own.pop("bounds", None)
+    max_steps, terminal_limit, channel_axis, bins, bounds = (own.pop(name, None) for name in COMMON_OPTIONS)
     if max_steps is not None:
         check_count("max_steps", max_steps)
     mdp = _model(source, own)
     env: Env = _adapt(source, max_steps, own) if mdp is None else TableEnv.of(mdp, max_steps)
     name = _name(source) if mdp is None or (isinstance(source, str) and source in MODELS) else mdp.name
+    if terminal_limit is not None:
+        check_flag("terminal_limit", terminal_limit)
+        env = env.replace(terminal_limit=terminal_limit)
+    if channel_axis is not None:
+        shape = env.spec.leaves[0].shape if len(env.spec.leaves) == 1 else ()
+        channels = channel_axes(shape, env.spec.frame_stack, channel_axis)
+        env = env.replace(spec=dataclasses.replace(env.spec, channels=channels))
     if bins is not None:
         env = BinnedEnv.of(env, bins, _declared_bounds(name, env) if bounds is None else bounds)
     elif bounds is not None:
@@ -43,14 +60,25 @@ def make_env(source: Any, /, **options: Any) -> Env:
     return env.replace(origin=Origin(name, source, options, mdp))
 
 
-def with_options(env: Env, **options: Any) -> Env:
+def with_options(env: Env, /, **options: Any) -> Env:
     """The same environment, made again with other options. A dotted name sets one entry of an option that is a dict."""
+    source, merged = recipe(env, options)
+    made = make_env(source, **merged)
+    functions = getattr(made, "inner", made)
+    for name in options:
+        if name.startswith("params.") and isinstance(functions, FunctionEnv):
+            functions.check_is_read(name, tuple(name.split(".")[1:]))
+    return made
+
+
+def recipe(env: Env, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """What `make_env` takes to make `env` with these options changed."""
     if env.origin is None:
         raise InputError("Only an environment from make_env can be made again with other options.")
     merged = env.origin.options
     for name, value in options.items():
         merged = _with_entry(merged, name, value) if "." in name else merged | {name: value}
-    return make_env(env.origin.source, **merged)
+    return env.origin.source, merged
 
 
 def _with_entry(options: Any, path: str, value: Any) -> dict[str, Any]:
@@ -99,11 +127,14 @@ def _from_id(name: str, max_steps: int | None, options: dict[str, Any]) -> Env:
     import gymnasium
 
     refuse_workbook(name)
-    if name.startswith("ALE/"):
+    if atari.is_id(name):
         return atari.from_id(name, max_steps, **options)
     if not name.startswith(HOST_PREFIX) and name in gymnax_envs.names():
         return gymnax_envs.from_id(name, max_steps, **options)
     plain = name.removeprefix(HOST_PREFIX)
+    if plain not in gymnasium.registry:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("ale_py")  # which registers its ids
     if plain in gymnasium.registry or ":" in plain:
         return gymnasium_envs.from_id(plain, max_steps, **options)
     raise unknown("environment", name, [*MODELS, *gymnax_envs.names(), *gymnasium.registry])
@@ -113,20 +144,22 @@ def _from_functions(
     pair: Any,
     max_steps: int | None,
     /,
-    num_actions: int | None = None,
+    num_actions: int | Sequence[int] | None = None,
     num_states: int | None = None,
     params: Any = None,
     mask: Any = None,
 ) -> Env:
     if num_actions is None:
         raise InputError("With plain functions, make_env needs num_actions.")
-    return FunctionEnv.of(Plain(*pair), params, num_actions, max_steps, num_states, mask)
+    for count in np.ravel(np.array(num_actions, object)).tolist() or [num_actions]:
+        check_count("num_actions", count)
+    return FunctionEnv.of(Plain(*pair), params, few_enough(Discrete.of(num_actions)), max_steps, num_states, mask)
 
 
 def _accept(function: Any, options: dict[str, Any]) -> None:
     known = [name for name, p in inspect.signature(function).parameters.items() if p.kind != p.POSITIONAL_ONLY]
     for name in options.keys() - set(known):
-        raise unknown("environment option", name, [*known, "max_steps", "bins"])
+        raise unknown("environment option", name, [*known, *COMMON_OPTIONS])
 
 
 def _name(source: Any) -> str:

@@ -29,8 +29,9 @@ class TableEnv(Env, kw_only=True):
         limits = np.where(chance > 0, np.cumsum(chance, -1) - chance, np.float32(np.inf))
         starts, masked = np.flatnonzero(mdp.start), not mdp.legal.all()
         limit = max_steps or mdp.max_steps or DEFAULT_LIMIT
+        spec = Spec.of(np.int32(0), mdp.num_actions, mdp.num_states, masked, limit, in_range=True)
         return cls(
-            spec=Spec.of(np.int32(0), mdp.num_actions, num_states=mdp.num_states, masked=masked, max_steps=limit),
+            spec=spec.with_spaces(legal=np.packbits(mdp.legal).tobytes().hex()) if masked else spec,
             limits=jnp.asarray(limits),
             successor=jnp.asarray((2 * mdp.next_state + mdp.terminal).ravel(), jnp.int32),
             reward=jnp.asarray(mdp.reward.ravel(), jnp.float32),

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from jaxrl_value.agents.base import Agent, Info
@@ -13,6 +14,7 @@ from jaxrl_value.errors import InputError, check_count
 from jaxrl_value.parts.control import loop
 from jaxrl_value.parts.counters import Clock, Count
 from jaxrl_value.parts.sampling import key_of, split
+from jaxrl_value.parts.spaces import is_traced
 from jaxrl_value.parts.transition import Spec, Transition
 
 _KEYS_PER_STEP = 4
@@ -42,6 +44,7 @@ class TrainState(struct.PyTreeNode):
     gained: jax.Array  # [envs]: its rewards, unclipped and unscaled
     stream: Count  # the next random key
     tally: Tally
+    stray: jax.Array | None  # [envs]: the first state index out of range, or 0; None if the env cannot give one
 
     def key(self, use: int) -> jax.Array:
         """One of this step's keys. They count up, so no step spends time on splitting."""
@@ -62,16 +65,21 @@ def begin(agent: Agent, spec: Spec, key: jax.Array, view: View) -> TrainState:
         zeros,
         Count(*jax.random.key_data(for_stream)),
         Tally(state.clock, jnp.float32(0), zeros, info),
+        None if spec.in_range else jnp.zeros_like(count),
     )
 
 
 def one_step(agent: Agent, env: Env, state: TrainState) -> TrainState:
     now = state.view
     action = agent.act(state.agent, state.key(0), now.obs, now.mask)
-    after, reward, terminated, truncated = env.step(state.key(1), now, action)
+    after, reward, terminated, truncated, life_lost = env.step(state.key(1), now, action)
     if env.spec.max_steps is not None and not env.on_host:
         truncated |= state.elapsed + 1 >= env.spec.max_steps
-    step = Transition(now.obs, action, reward, after.obs, terminated, truncated, now.mask, after.mask)
+    if env.terminal_limit:
+        terminated |= truncated
+    if life_lost is not None:
+        terminated |= life_lost
+    step = Transition(now.obs, action, reward, after.obs, terminated, truncated, now.mask, after.mask, life_lost)
     agent_state, info = agent.update(state.agent, state.key(2), step)
     gained = state.gained + reward
     return TrainState(
@@ -81,7 +89,14 @@ def one_step(agent: Agent, env: Env, state: TrainState) -> TrainState:
         gained=jnp.where(step.done, 0, gained),
         stream=state.stream + _KEYS_PER_STEP,
         tally=state.tally.add(jnp.where(step.done, gained, 0), info),
+        stray=None if state.stray is None else jnp.where(state.stray != 0, state.stray, env.spec.stray_state(step)),
     )
+
+
+def check_states(env: Env, state: TrainState) -> None:
+    """Raise InputError if the env has given a state's index that is out of range. A trace cannot tell."""
+    if state.stray is not None and not is_traced(state.stray) and (stray := np.array(state.stray)).any():
+        raise InputError(env.stray_message(stray[stray != 0][0]))
 
 
 def abandon_episodes(state: TrainState, view: View) -> TrainState:
@@ -154,7 +169,9 @@ def train_step(agent: Agent, env: Env, state: TrainState, steps: int = 1) -> tup
     if isinstance(steps, jax.core.Tracer):
         return take_metrics(agent, advance(agent, env, state, steps))
     check_count("steps", steps, 0)
-    return _train_step(agent, env, state, int(steps), agent.constants)
+    state, metrics = _train_step(agent, env, state, int(steps), agent.constants)
+    check_states(env, state)
+    return state, metrics
 
 
 @functools.partial(jax.jit, static_argnames=("steps", "constants"))

@@ -76,7 +76,7 @@ class Frames(struct.PyTreeNode):
         def write(ring: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
             return ring.at[rows, envs].set(jnp.stack([first, second]), unique_indices=True, **VALID)
 
-        kept = True if self.keeps_endings else jnp.logical_not(step.terminated)
+        kept = True if self.keeps_endings else ~step.done | jnp.logical_not(step.terminated)
         frames = self.replace(
             data=jax.tree.map(write, self.data, now, after),
             newest=after,

@@ -13,7 +13,7 @@ from jaxrl_value.errors import InputError, check_count, check_flag
 from jaxrl_value.parts.control import stored
 from jaxrl_value.parts.dense import Dense, affine, turned
 from jaxrl_value.parts.sampling import fold_in, uniform
-from jaxrl_value.parts.torsos import MLP, widths
+from jaxrl_value.parts.torsos import MLP, ConvNet, NatureCNN, widths
 from jaxrl_value.parts.transition import PyTree
 
 
@@ -85,12 +85,14 @@ class QNetwork(nn.Module):
     num_actions: int
     num_states: int | None = None
     outputs: int = 1
+    channels: tuple[int, ...] | None = None
 
     @nn.compact
     def __call__(self, obs: PyTree, noise: jax.Array | None = None, levels: jax.Array | None = None) -> jax.Array:
         if self.num_states is not None:
             obs = jax.nn.one_hot(obs, self.num_states, dtype=jnp.float32)
-        features = self.torso(jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == bool else x, obs))
+        inputs = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == bool else x, obs)
+        features = self.torso(inputs, self.channels) if type(self.torso) in (ConvNet, NatureCNN) else self.torso(inputs)
         batch = len(jax.tree.leaves(obs)[0])
         if not isinstance(features, jax.Array) or features.shape[:1] != (batch,):
             raise InputError("A network must map a batch of observations to one array of features, batch axis first.")

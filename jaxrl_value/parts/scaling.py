@@ -8,17 +8,19 @@ from jaxrl_value.parts.transition import PyTree, Spec
 
 
 class Moments(struct.PyTreeNode):
-    """The mean and variance of each array of an observation; None for one that is not of floats."""
+    """The mean and variance of each array of an observation; None for one that is left as it is."""
 
     mean: tuple[jax.Array | None, ...]
     variance: tuple[jax.Array | None, ...]
 
     @classmethod
-    def start(cls, spec: Spec) -> "Moments":
+    def start(cls, spec: Spec, integers: bool) -> "Moments":
+        """For the floats of an observation, and with `integers` for all of its numbers but a state's index."""
+        kind = jnp.number if integers and spec.scale_integers and spec.num_states is None else jnp.floating
+
         def zeros() -> tuple[jax.Array | None, ...]:
-            floats = (jnp.issubdtype(x.dtype, jnp.floating) for x in spec.leaves)
             return tuple(
-                jnp.zeros(x.shape, jnp.float32) if f else None for x, f in zip(spec.leaves, floats, strict=True)
+                jnp.zeros(x.shape, jnp.float32) if jnp.issubdtype(x.dtype, kind) else None for x in spec.leaves
             )
 
         return cls(zeros(), zeros())

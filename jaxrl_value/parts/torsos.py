@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxrl_value.errors import InputError, check_count, check_flag
 from jaxrl_value.parts.convolution import Convolutions
 from jaxrl_value.parts.dense import Dense, feature_axis, transposed, turned
+from jaxrl_value.parts.images import few_channels_first
 from jaxrl_value.parts.transition import PyTree
 
 
@@ -24,14 +25,16 @@ def _as_float(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) / 255 if x.dtype == jnp.uint8 else x.astype(jnp.float32)
 
 
-def _as_image(obs: PyTree) -> jax.Array:
-    """[batch, height, width, channels], from that, from a grey image, or from a stack of images on the first axis."""
-    if not isinstance(obs, jax.Array) or not 3 <= obs.ndim <= 5:
+def _as_image(obs: PyTree, channels: tuple[int, ...] | None) -> jax.Array:
+    """[batch, height, width, channels], given the axes of one observation that hold frames and channels."""
+    x, *others = jax.tree.leaves(obs)
+    if others or not 3 <= x.ndim <= 5:
         shapes = jax.tree.map(lambda x: x.shape[1:], obs)
         raise InputError(f"A convolutional network needs an image, but observations are {shapes}. Use jv.MLP.")
-    if obs.ndim == 5 or (obs.ndim == 4 and obs.shape[1] <= 4 and obs.shape[1] < min(obs.shape[2:])):
-        obs = jnp.moveaxis(obs, 1, 3)
-    return _as_float(obs.reshape(*obs.shape[:3], -1))
+    if channels is None:
+        channels = {3: (), 4: (0,) if few_channels_first(x.shape[1:]) else (2,), 5: (0, 3)}[x.ndim]
+    x = jnp.moveaxis(x, [axis + 1 for axis in channels], range(3, x.ndim))
+    return _as_float(x.reshape(*x.shape[:3], -1))
 
 
 class Torso(nn.Module):
@@ -98,8 +101,9 @@ class ConvNet(Torso):
                 check_count("network.convolutions", size)
 
     @nn.compact
-    def __call__(self, obs: jax.Array) -> jax.Array:
-        features = Convolutions(self.convolutions, self.layer_norm)(_as_image(obs))
+    def __call__(self, obs: PyTree, channels: tuple[int, ...] | None = None) -> jax.Array:
+        """`channels` are as in a `Spec`. Without them they lie last, unless the first axis has at most four."""
+        features = Convolutions(self.convolutions, self.layer_norm)(_as_image(obs, channels))
         return self._dense(features, nn.Dense)  # these lie transposed already, which suits the usual gradient
 
 

@@ -25,12 +25,24 @@ from jaxrl_value.models.layout import Grid
 from jaxrl_value.parts.heads import QNetwork
 from jaxrl_value.parts.policies import NetworkPolicy, TablePolicy
 from jaxrl_value.parts.scaling import Moments
+from jaxrl_value.parts.spaces import Bins, Discrete, Spaces
 from jaxrl_value.parts.transition import is_key
 
-FORMAT = 1
+FORMAT = 2
 _CLASSES = COMPONENTS | {
     kind.__name__: kind
-    for kind in (QNetwork, NetworkPolicy, TablePolicy, Moments, MDP, Grid, *(k for k, _ in RECIPES.values()))
+    for kind in (
+        QNetwork,
+        NetworkPolicy,
+        TablePolicy,
+        Moments,
+        Spaces,
+        Discrete,
+        Bins,
+        MDP,
+        Grid,
+        *(k for k, _ in RECIPES.values()),
+    )
 }
 
 

@@ -109,6 +109,7 @@ class Engine:
                 }
                 if link:
                     link.check()
+                core.check_states(env, state)
                 return state, metrics
 
             yield advance

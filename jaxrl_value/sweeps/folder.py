@@ -1,6 +1,7 @@
 """Run folders: settings.json, a result file for each finished group of runs, and checkpoints for the others."""
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import json
 import os
@@ -16,11 +17,12 @@ import jax
 from jaxrl_value import __version__
 from jaxrl_value.agents.base import Agent
 from jaxrl_value.envs.base import Env
-from jaxrl_value.envs.registry import HOST_PREFIX, is_model_file, make_env
+from jaxrl_value.envs.registry import COMMON_OPTIONS, HOST_PREFIX, is_model_file, make_env
 from jaxrl_value.errors import InputError
 from jaxrl_value.models import MDP
+from jaxrl_value.sweeps import migrations
 from jaxrl_value.sweeps.encoding import FORMAT, Foreign, check_format, decode, encode, pack, unpack, write_whole
-from jaxrl_value.sweeps.plan import Sweep
+from jaxrl_value.sweeps.plan import ENV_PREFIX, Sweep
 from jaxrl_value.sweeps.results import Result
 
 SETTINGS, _LOCK, _MODEL = "settings.json", ".lock", "model.npz"
@@ -61,19 +63,27 @@ class Folder:
         try:
             settings = json.loads(file.read_bytes())
             check_format(settings["format"], self.path)
-            return {key: settings[key] for key in ("agent", "env", "seeds", "grid", "groups")}
+            return {key: settings[key] for key in ("format", "agent", "env", "seeds", "grid", "groups")}
         except InputError:
             raise
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged, or was not written by jaxrl_value ({error!r}).") from error
+
+    def format(self) -> int:
+        return self.settings()["format"] if (self.path / SETTINGS).exists() else FORMAT
 
     def check(self, sweep: Sweep) -> None:
         """Refuse a folder that holds anything but this very sweep."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, not a folder.")
         if (self.path / SETTINGS).exists():
-            stored = {key: value for key, value in self.settings().items() if key != "groups"}
-            if found := difference(stored, _request(sweep)):
+            stored = {key: value for key, value in self.settings().items() if key not in ("format", "groups")}
+            request, options = _request(sweep), stored["env"]["options"]
+            if sweep.format == 1:
+                for name in options.keys() - request["env"]["options"].keys():
+                    if migrations.is_idle(sweep.env, name, decode(options[name])):
+                        del options[name]
+            if found := difference(stored, request):
                 raise InputError(f"{self.path} holds runs with other settings: {found}. Choose another folder.")
         elif (names := {path.name for path in self.path.glob("*")}) and not {_LOCK} <= names <= _BEFORE_SETTINGS:
             raise InputError(f"{self.path} holds other files, such as {max(names)}. Choose a new or empty folder.")
@@ -106,6 +116,9 @@ class Folder:
             write_whole(self.path / SETTINGS, json.dumps(settings, indent=1).encode())
         return self.settings()["groups"]
 
+    def holds_model(self) -> bool:
+        return (self.path / _MODEL).exists()
+
     def checkpoints(self, group: int) -> Path:
         return self.path / "checkpoints" / f"{group:05d}"
 
@@ -134,15 +147,19 @@ class Folder:
 
     def make_env(self) -> Env:
         """The stored environment, if making it runs none of a user's code."""
-        stored = self.settings()["env"]
+        settings = self.settings()
+        stored = settings["env"]
         source, options = stored["source"], {name: decode(value) for name, value in stored["options"].items()}
         if isinstance(source, dict) and "model" in source:
             source = unpack((self.path / _MODEL).read_bytes(), self.path / _MODEL)
-            options = {name: value for name, value in options.items() if name == "max_steps"}
+            swept = [name.removeprefix(ENV_PREFIX) for name, _ in settings["grid"] if name.startswith(ENV_PREFIX)]
+            if source.grid and {*options, *swept} - {*COMMON_OPTIONS, "start"}:  # those of a text map
+                source, options = "Gridworld", options | {"desc": source.grid.rows}
         # Gymnasium imports the module of an id such as "module:Env-v0".
         known = isinstance(source, MDP) or (isinstance(source, str) and ":" not in source.removeprefix(HOST_PREFIX))
         if not known or any(isinstance(x, Foreign) for x in jax.tree.leaves(options)):
             raise InputError(
                 f"{stored['name']} is your own environment, and files hold no code. Pass jv.load(..., env=)."
             )
-        return make_env(source, **options)
+        env = migrations.env_of_format_1(source, options) if settings["format"] == 1 else make_env(source, **options)
+        return env.replace(origin=env.origin and dataclasses.replace(env.origin, name=stored["name"]))

@@ -12,6 +12,7 @@ import numpy as np
 from jaxrl_value.envs.base import Env, View
 from jaxrl_value.envs.binned import BinnedEnv
 from jaxrl_value.envs.host import HostEnv
+from jaxrl_value.parts.exploration import greedy_action
 from jaxrl_value.parts.policies import Policy
 
 _SIDE = 320  # pixels
@@ -36,12 +37,12 @@ def _episode(policy: Policy, env: Env, seed: int) -> Iterator[tuple[View, float]
     with contextlib.ExitStack() as held:
         link = held.enter_context(env.open(1, seed)) if isinstance(env, HostEnv) else None
         view, step = link.view if link else env.reset(next(keys), 1), jax.jit(type(env).step)
-        act = jax.jit(policy)
+        act = jax.jit(lambda obs, mask: greedy_action(policy.values(obs), mask))
         yield _first(view), 0.0
         for _ in itertools.islice(itertools.count(), env.spec.max_steps):
             action = act(view.obs, view.mask)
             outcome = link.episodes.step(np.asarray(action)) if link else step(env, next(keys), view, action)
-            view, reward, terminated, truncated = outcome
+            view, reward, terminated, truncated, _ = outcome
             yield _first(view), float(reward[0])
             if terminated[0] or truncated[0]:
                 return

@@ -11,9 +11,11 @@ from typing import Any
 from jaxrl_value.agents.base import Agent
 from jaxrl_value.agents.fields import with_fields
 from jaxrl_value.envs.base import Env
-from jaxrl_value.envs.registry import with_options
+from jaxrl_value.envs.registry import recipe, with_options
 from jaxrl_value.errors import InputError, check_count
 from jaxrl_value.loop.core import check_pair
+from jaxrl_value.sweeps.encoding import FORMAT
+from jaxrl_value.sweeps.migrations import env_of_format_1
 
 MOST_RUNS = 100_000
 LOG_POINTS = 50
@@ -44,15 +46,18 @@ class Sweep:
     env: Env
     seeds: list[int]
     grid: dict[str, list[Any]]
+    format: int = FORMAT  # of its folder
 
     @classmethod
-    def of(cls, agent: Agent, env: Env, seeds: int | Iterable[int], grid: Mapping[str, Any] | None) -> "Sweep":
+    def of(
+        cls, agent: Agent, env: Env, seeds: int | Iterable[int], grid: Mapping[str, Any] | None, format: int = FORMAT
+    ) -> "Sweep":
         """Check a request, with every one of its settings."""
         check_pair("train", agent, env)
         if not isinstance(grid or {}, Mapping):
             raise InputError("grid must be a dict from field names to lists of values.")
         axes = {name: _axis(f"grid[{name!r}]", values) for name, values in (grid or {}).items()}
-        sweep = cls(agent, env, _seeds(seeds), axes)
+        sweep = cls(agent, env, _seeds(seeds), axes, format)
         if len(sweep) > MOST_RUNS:
             raise InputError(f"{len(sweep):,} runs are too many; the limit is {MOST_RUNS:,}. Lower seeds or the grid.")
         for setting in sweep.settings:
@@ -69,9 +74,14 @@ class Sweep:
         for values in combinations(self.grid):
             options = {name.removeprefix(ENV_PREFIX): x for name, x in values.items() if name.startswith(ENV_PREFIX)}
             if (key := tuple(map(id, options.values()))) not in envs:
-                envs[key] = with_options(self.env, **options) if options else self.env
+                envs[key] = self._env_with(options)
             settings.append(Setting(values, agent_in(self.agent, values), envs[key]))
         return settings
+
+    def _env_with(self, options: dict[str, Any]) -> Env:
+        if self.format == 1 and self.env.origin:
+            return env_of_format_1(*recipe(self.env, options))
+        return with_options(self.env, **options) if options else self.env
 
     def setting(self, run: int) -> Setting:
         return self.settings[run // len(self.seeds)]

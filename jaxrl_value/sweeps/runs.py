@@ -70,6 +70,7 @@ class Runs:
     @classmethod
     def of(cls, sweep: Sweep, results: list[Result]) -> "Runs":
         results = _with_own_networks(results, lambda run: sweep.setting(run).agent)
+        results = _with_spaces(results, sweep)
         return cls((_name(sweep.agent), sweep.env.name), sweep.seeds, sweep.grid, results, lambda: sweep)
 
     def __len__(self) -> int:
@@ -123,8 +124,8 @@ class Runs:
 
     def q_values(self, obs: Any) -> np.ndarray:
         """Action values [runs, batch, actions] for observations [batch, ...]."""
-        obs = np.asarray(obs) if isinstance(obs, list | range) else obs
-        return self._in_order([np.asarray(scoring.q_values(result.policy, obs)) for result in self._results])
+        obs = list(obs) if isinstance(obs, range) else obs
+        return self._in_order([np.asarray(scoring.q_values(r.policy, r.policy.read(obs)[0])) for r in self._results])
 
     def against_exact(self) -> dict[str, np.ndarray]:
         """How each run on a finite environment compares with the exact solution.
@@ -204,6 +205,13 @@ def _with_own_networks(results: list[Result], agent_of: Callable[[int], Any]) ->
     return [r._replace(policy=_with_torso(r.policy, getattr(agent_of(r.runs[0]), "network", None))) for r in results]
 
 
+def _with_spaces(results: list[Result], sweep: Sweep) -> list[Result]:
+    """The policies in a folder of format 1 learn their spaces from the environment."""
+    if sweep.format > 1:
+        return results
+    return [r._replace(policy=r.policy.replace(spaces=sweep.setting(r.runs[0]).env.spec.spaces)) for r in results]
+
+
 def load(path: str | os.PathLike[str], agent: Agent | None = None, env: Env | None = None) -> Runs:
     """Open a run folder. Reports need nothing more; acting needs `agent` or `env` where those were your own code."""
     folder = Folder(path)
@@ -220,11 +228,13 @@ def load(path: str | os.PathLike[str], agent: Agent | None = None, env: Env | No
 
     @functools.cache
     def sweep() -> Sweep:
-        return Sweep(trained, env or folder.make_env(), stored["seeds"], grid)
+        return Sweep(trained, env or folder.make_env(), stored["seeds"], grid, stored["format"])
 
     if agent and "network" not in grid:
         settings = combinations(grid)
         results = _with_own_networks(results, lambda run: agent_in(agent, settings[run // len(stored["seeds"])]))
+    if stored["format"] == 1 and isinstance(trained, Agent) and (env or folder.holds_model()):
+        results = _with_spaces(results, sweep())
     return Runs((_name(trained), stored["env"]["name"]), stored["seeds"], grid, results, sweep)
 
 

@@ -51,8 +51,8 @@ def play(policies: Policy, envs: Sequence[Env], seeds: Sequence[int], episodes: 
 
 
 @jax.jit
-def q_values(policies: Policy, obs: Any) -> jax.Array:
-    return jax.vmap(lambda policy: policy.q_values(obs))(policies)
+def q_values(policies: Policy, encoded: Any) -> jax.Array:
+    return jax.vmap(lambda policy: policy.values(encoded))(policies)
 
 
 def _table(policies: Policy, mdp: MDP) -> np.ndarray:

@@ -18,8 +18,8 @@ from jaxrl_value.envs.base import Env
 from jaxrl_value.errors import InputError, check_number
 from jaxrl_value.parts.devices import local_devices
 from jaxrl_value.parts.transition import size_in_bytes
-from jaxrl_value.sweeps import capacity, hosts
-from jaxrl_value.sweeps.encoding import pack, unpack
+from jaxrl_value.sweeps import capacity, hosts, migrations
+from jaxrl_value.sweeps.encoding import FORMAT, pack, unpack
 from jaxrl_value.sweeps.engines import Engine, engine_for, state_shapes
 from jaxrl_value.sweeps.folder import Folder
 from jaxrl_value.sweeps.plan import Setting, Sweep
@@ -51,7 +51,8 @@ def train(
         checkpoint_seconds: The least time between checkpoints. At 0, every log point has one.
     """
     check_number("checkpoint_seconds", checkpoint_seconds, 0)
-    sweep, folder = Sweep.of(agent, env, seeds, grid), None if out is None else Folder(out)
+    folder = None if out is None else Folder(out)
+    sweep = Sweep.of(agent, env, seeds, grid, folder.format() if folder else FORMAT)
     programs = _programs(sweep)
     _check_results_fit(programs)
     steps = np.repeat([s.marks[-1] * s.agent.num_envs for s in sweep.settings], len(sweep.seeds)).tolist()
@@ -79,6 +80,9 @@ def train(
         for program in programs:
             results |= program.train(worker, groups, left)
         runs = Runs.of(sweep, _from_all_hosts(list(results.values())))
+    if sweep.format == 1:
+        for old in {id(setting.env): setting.env for setting in sweep.settings}.values():
+            migrations.warn_if_changed(old)
     _warn_of_clipping(runs)
     return runs
 

@@ -43,7 +43,7 @@ class HostLoopWorld(gymnasium.Env):
 def test_the_same_agents_learn_q_star_on_the_host(name):
     env, mdp = jv.make_env(HostLoopWorld, max_steps=3), HostLoopWorld.mdp
     runs = jv.train(small(name, env, total_steps=24_000), env)
-    assert_allclose(runs.q_values([0, 1, 2])[0][mdp.legal], jv.solve(mdp, gamma=0.8).q[mdp.legal], atol=0.08)
+    assert_allclose(runs.q_values([5, 6, 7])[0][mdp.legal], jv.solve(mdp, gamma=0.8).q[mdp.legal], atol=0.08)
     assert set(runs.evaluate(20).ravel()) == {1.5}
 
 
@@ -82,8 +82,9 @@ def test_learns_from_stacked_pixels():
 def test_dicts_and_tuples_from_gymnasium():
     env = jv.make_env("Blackjack-v1")
     runs = jv.train(small("dqn", env, gamma=1.0), env)
-    twenty, eight = ((np.eye(32)[[total]], np.eye(11)[[6]], np.eye(2)[[0]]) for total in (20, 8))
-    assert (runs[0].policy(twenty), runs[0].policy(eight)) == (0, 1)
+    assert (runs[0].policy((20, 6, 0)), runs[0].policy((8, 6, 0))) == (0, 1)
+    as_replayed = np.eye(32)[[20]], np.eye(11)[[6]], np.eye(2)[[0]]
+    assert_array_equal(runs.q_values(as_replayed), runs.q_values([(20, 6, 0)]))
 
 
 def test_replay_rebuilds_the_stacks_that_ale_gives():

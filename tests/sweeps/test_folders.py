@@ -200,7 +200,7 @@ def test_damaged_and_newer_files_get_a_message(tmp_path):
     result.write_bytes(result.read_bytes()[:-99])
     with pytest.raises(jv.InputError, match=r"damaged.*Delete it"):
         jv.load(folder)
-    (folder / "settings.json").write_text('{"format": 2}')
+    (folder / "settings.json").write_text('{"format": 99}')
     with pytest.raises(jv.InputError, match="Upgrade"):
         jv.load(folder)
     (tmp_path / "list.npz").write_bytes(pack([1]))

@@ -1,0 +1,75 @@
+"""What stands between a user's Gymnasium environment and the library. Importing this loads Gymnasium."""
+
+import copy
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium
+import jax
+import numpy as np
+
+from jaxrl_value.envs.episodes import MASK, space_tree
+from jaxrl_value.errors import InputError
+from jaxrl_value.parts.observations import exactly
+from jaxrl_value.parts.spaces import Path, action_space, part_at, paths_of, place
+
+
+class Adapter(gymnasium.Wrapper):
+    """Numbers the actions from 0, copies each observation, and leaves only a flat action mask in the info."""
+
+    def __init__(self, env: gymnasium.Env, max_steps: int | None) -> None:
+        super().__init__(env)
+        for wrapper in _wrappers(env):
+            if isinstance(wrapper, gymnasium.wrappers.TimeLimit) and max_steps is not None:
+                wrapper._max_episode_steps = sys.maxsize  # ours takes its place
+            if isinstance(wrapper, gymnasium.wrappers.FrameStackObservation):  # it keeps the arrays that it is given
+                wrapper.env = gymnasium.wrappers.TransformObservation(wrapper.env, copy.deepcopy, None)
+            if isinstance(wrapper, gymnasium.wrappers.Autoreset):
+                raise InputError("Leave out the Autoreset wrapper: the library resets environments itself.")
+        self.actions = action_space(env.action_space)
+        self.action_space = gymnasium.spaces.Discrete(self.actions.n)
+        self._dtype = None if self.actions.keys else env.action_space.dtype
+        tree = space_tree(env.observation_space)
+        spaces, self._structure = jax.tree.flatten(tree)
+        self._parts = list(zip(paths_of(tree), spaces, strict=True))
+        self.mask_in_obs = isinstance(tree, dict) and MASK in tree
+        self._masked: bool | None = None
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        result = self.env.reset(seed=seed, options=options)
+        if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Mapping):
+            raise InputError("A Gymnasium environment's reset must return (obs, info).")
+        return self._observation(result[0]), self._info(*result, False)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        own = self.actions.value(action)
+        obs, reward, terminated, truncated, info = self.env.step(own.astype(self._dtype) if self._dtype else own)
+        return self._observation(obs), reward, terminated, truncated, self._info(obs, info, terminated)
+
+    def _observation(self, obs: Any) -> Any:
+        return self._structure.unflatten([_owned(obs, path, space) for path, space in self._parts])
+
+    def _info(self, obs: Any, info: Mapping[str, Any], terminated: bool) -> dict[str, Any]:
+        mask = obs[MASK] if self.mask_in_obs else info.get(MASK)
+        if self._masked is None:
+            self._masked = mask is not None
+        if terminated:  # no action follows
+            return {MASK: np.ones(self.actions.n, bool)} if self._masked else {}
+        if self._masked != (mask is not None):
+            raise InputError(f"The environment gives an {MASK} only at times. Give one on reset and on every step.")
+        return {MASK: self.actions.mask(mask)} if self._masked else {}
+
+
+def _wrappers(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:
+    while isinstance(env, gymnasium.Wrapper):
+        yield env
+        env = env.env
+
+
+def _owned(obs: Any, path: Path, space: Any) -> np.ndarray:
+    """A copy of one array of an observation, which must be as its space declares."""
+    x = np.array(part_at(obs, path))
+    if x.shape != space.shape:
+        raise InputError(f"The environment's {place(path)} has shape {x.shape}, but its space declares {space.shape}.")
+    return x if x.dtype == space.dtype else exactly(x, space.dtype, path)

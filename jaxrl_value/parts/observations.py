@@ -1,0 +1,91 @@
+"""Reading the observations that a caller hands to a policy: one or a batch, in the environment's own form."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_value.errors import InputError
+from jaxrl_value.parts.spaces import (
+    Bins,
+    Discrete,
+    Path,
+    Spaces,
+    as_array,
+    bin_index,
+    is_traced,
+    nested,
+    part_at,
+    paths_of,
+    place,
+)
+
+
+def read(obs: Any, spaces: Spaces) -> tuple[Any, Any]:
+    """`obs` as agents get it, and for each observation whether it is possible at all. Only traced ones may not be."""
+    parts, possible = parts_of(obs, spaces.paths), np.True_
+    if spaces.bins:
+        parts = [_binned(parts[0], spaces.bins)]
+    encoded = []
+    for x, space, path in zip(parts, spaces.discrete, spaces.paths, strict=True):
+        if space and not _is_one_hot(x, space, path):
+            if x.shape[x.ndim - len(space.shape) :] != space.shape:
+                raise InputError(f"The {place(path)} must have shape {space.shape}, not {x.shape}.")
+            x = exactly(x, np.int32, path)
+            if not is_traced(x):
+                space.check(x, f"The {place(path)}")
+            possible = possible & ~space.outside(x).any(tuple(range(-len(space.shape), 0)))
+            x = space.encode(space.clip(x), one_hot=bool(path))
+        encoded.append(x)
+    same_form = not isinstance(obs, list) and paths_of(obs) == spaces.paths
+    return jax.tree.structure(obs).unflatten(encoded) if same_form else nested(spaces.paths, encoded), possible
+
+
+def parts_of(obs: Any, paths: Sequence[Path]) -> list[Any]:
+    """The arrays at `paths`. A batch is an observation whose arrays have more axes, or a list of observations."""
+    in_a_row = list(paths) == [(i,) for i in range(len(paths))]
+    try:
+        if paths[0] and not isinstance(obs, list) and paths_of(obs) == tuple(paths):
+            return [as_array(x) for x in jax.tree.leaves(obs)]
+        if paths[0] and isinstance(obs, list) and isinstance(obs[0], tuple | Mapping):
+            return [as_array(column) for column in zip(*(parts_of(one, paths) for one in obs), strict=True)]
+        if in_a_row and not isinstance(obs, tuple) and not (isinstance(obs, list) and hasattr(obs[0], "shape")):
+            numbers = as_array(obs)
+            obs = tuple(numbers[..., i] for i in range(numbers.shape[-1]))
+        parts = [as_array(part_at(obs, path)) for path in paths]
+        if (not in_a_row or len(obs) == len(paths)) and all(x.dtype.kind not in "OSU" for x in parts):
+            return parts
+    except (LookupError, AttributeError, TypeError, ValueError):
+        pass
+    wanted = "numbers for " + ", ".join(map(place, paths)) if paths[0] else "a number or an array of numbers"
+    raise InputError(f"This policy takes {wanted}, not {obs!r:.200}.")
+
+
+def exactly(x: Any, dtype: Any, path: Path = ()) -> Any:
+    """`x` in `dtype`. Whole numbers must stay what they are."""
+    if x.dtype == dtype or is_traced(x) or jnp.issubdtype(dtype, jnp.floating):
+        return x.astype(dtype, copy=False)
+    with np.errstate(invalid="ignore"):
+        cast = x.astype(dtype)
+    if (changed := cast != x).any():
+        raise InputError(f"The {place(path)} holds {np.dtype(dtype)} values, and {x[changed][0]} is not one.")
+    return cast
+
+
+def _is_one_hot(x: Any, space: Discrete, path: Path) -> bool:
+    """Whether a category comes as agents get it, as it does from a replay ring."""
+    if not path or space.shape or jnp.issubdtype(x.dtype, jnp.integer) or x.shape[-1:] != (space.n,):
+        return False
+    return is_traced(x) or bool((((x == 1).sum(-1) == 1) & (x.sum(-1) == 1)).all())
+
+
+def _binned(x: Any, bins: Bins) -> Any:
+    """Raw vectors become their cells. Integers are cells already, unless the raw vectors are of integers too."""
+    is_raw = x.shape[-1:] == (len(bins.counts),)
+    if jnp.issubdtype(x.dtype, jnp.integer) and not (is_raw and jnp.issubdtype(bins.dtype, jnp.integer)):
+        return x
+    if not is_raw:
+        raise InputError(f"This policy takes vectors of {len(bins.counts)} numbers, not of shape {x.shape}.")
+    return as_array(bin_index(x, bins.counts, bins.low, bins.high))
