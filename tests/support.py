@@ -1,5 +1,6 @@
 """Small worlds with known answers, and short cuts that several test files use."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -11,6 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrl_value as jv
+from jaxrl_value.agents.base import AgentState, static
+from jaxrl_value.loop import core
+from jaxrl_value.parts.counters import Clock
+from jaxrl_value.parts.exploration import epsilon_greedy, sample_action
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
@@ -84,3 +89,41 @@ def assert_same_runs(first, second):
         jax.tree.map(np.testing.assert_array_equal, jax.tree.leaves(a.policy), jax.tree.leaves(b.policy))
         for name in a.metrics.keys() - {"seconds"}:
             np.testing.assert_array_equal(a.metrics[name], b.metrics[name], err_msg=name)
+
+
+class Recorder(jv.Agent):
+    """Acts at random, or always alike, and keeps the transitions that the loop hands it."""
+
+    action: int | None = static(None)
+
+    def init(self, key, spec):
+        return Recording(Clock.start(), None, spec)
+
+    def act(self, state, key, obs, mask=None):
+        if self.action is not None:
+            return jnp.full(self.num_envs, self.action)
+        return sample_action(key, epsilon_greedy(jnp.zeros((self.num_envs, state.spec.num_actions)), 1.0, mask))
+
+    def update(self, state, key, transition):
+        return state.replace(clock=state.clock.tick(transition.done), last=transition), {}
+
+
+class Recording(AgentState):
+    last: jv.Transition
+    spec: jv.Spec = static(None)
+
+
+def transitions(env, steps, num_envs=1, action=None):
+    """What an agent is handed in its first `steps` steps, [steps, envs]."""
+    agent = Recorder(num_envs=num_envs, action=action)
+
+    def one(state, _):
+        state = core.one_step(agent, env, state)
+        return state.replace(agent=state.agent.replace(last=None)), state.agent.last
+
+    with env.open(num_envs, 0) if env.on_host else contextlib.nullcontext() as link:
+        state = core.begin(agent, env.spec, KEY, link.view) if link else core.start(agent, env, KEY)
+        seen = jax.device_get(jax.lax.scan(one, state, length=steps)[1])
+        if link:
+            link.check()
+    return seen

@@ -93,7 +93,7 @@ def _tables(name: str, spec: Spec) -> list[dict[str, Any]]:
         kinds.append("finite")
     elif side >= 36:
         kinds.append("pixels")
-    elif side >= 5 and len(shape) == 3:
+    elif side >= 5 and len(shape) >= 3:
         kinds.append("grid")
     name = re.sub(r"^(?=\w+NoFrameskip-v\d$)", "ALE/", name).removeprefix("gymnasium:")
     return [table for key, table in _presets().items() if key in kinds or fnmatch.fnmatchcase(name, key)]

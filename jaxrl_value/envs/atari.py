@@ -50,12 +50,13 @@ def from_id(name: str, max_steps: int | None, **options: Any) -> HostEnv:
     registered = {key: value for key, value in gymnasium.spec(name).kwargs.items() if key != "frameskip"}
     settings: dict[str, Any] = defaults | registered | options | _FIXED
     lives = any(settings[key] for key in _LIVES)
+    settings |= dict.fromkeys(_LIVES, False)
     if max_steps is not None:
         if _LIMIT in options:
             raise NoEffect(_LIMIT, "max_steps sets the time limit")
         settings[_LIMIT] = max_steps * settings["frameskip"]
     limit = -(-settings[_LIMIT] // settings["frameskip"])
-    vector = functools.partial(AtariVectorEnv, settings.pop("game"), **settings | dict.fromkeys(_LIVES, False))
+    vector = functools.partial(AtariVectorEnv, settings.pop("game"), **settings)
     return HostEnv.of(vector, max_steps=limit, frame_stack=settings["stack_num"], zero_padded=True).replace(lives=lives)
 
 

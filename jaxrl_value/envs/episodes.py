@@ -41,7 +41,7 @@ def spec_of(envs: Any, **options: Any) -> Spec:
         return np.zeros(space.shape, bool if isinstance(space, spaces.MultiBinary) else space.dtype)
 
     states, masked = int(tree.n) if isinstance(tree, spaces.Discrete) else None, MASK in envs.reset(seed=0)[1]
-    obs = structure.unflatten(list(map(example, parts)))
+    obs = jax.tree.unflatten(structure, list(map(example, parts)))
     spec = Spec.of(obs, envs.single_action_space.n, states, masked, in_range=True, **options)
     return spec.with_spaces(discrete=discrete)
 

@@ -48,7 +48,7 @@ class Adapter(gymnasium.Wrapper):
         return self._observation(obs), reward, terminated, truncated, self._info(obs, info, terminated)
 
     def _observation(self, obs: Any) -> Any:
-        return self._structure.unflatten([_owned(obs, path, space) for path, space in self._parts])
+        return jax.tree.unflatten(self._structure, [_owned(obs, path, space) for path, space in self._parts])
 
     def _info(self, obs: Any, info: Mapping[str, Any], terminated: bool) -> dict[str, Any]:
         mask = obs[MASK] if self.mask_in_obs else info.get(MASK)

@@ -39,7 +39,7 @@ def from_object(
     fields, limit = {name: _like_default(params, name, value) for name, value in fields.items()}, limit_field(params)
     if max_steps is not None and limit in fields:
         raise NoEffect(str(limit), "max_steps sets the time limit")
-    settled = fields | ({limit: max_steps} if limit and max_steps is not None else {})
+    settled = fields | ({limit: _like_default(params, limit, max_steps)} if limit and max_steps is not None else {})
     params, sources = _derive(env, dataclasses.replace(params, **settled) if settled else params, settled)
     if limit:
         check_number(limit, getattr(params, limit), 1, 2**31)
@@ -105,7 +105,9 @@ def from_id(name: str, max_steps: int | None, **options: Any) -> FunctionEnv:
     own = {key: options.pop(key) for key in sorted(options) if key in taken}
     frozen = tuple((key, tuple(value) if isinstance(value, list) else value) for key, value in own.items())
     try:
-        env = _make(name, frozen)
+        env = (_make.__wrapped__ if any(isinstance(x, jax.Array | np.ndarray) for x in own.values()) else _make)(
+            name, frozen
+        )
     except (OSError, TypeError, ValueError, KeyError, AssertionError) as error:  # MNISTBandit downloads its data
         raise InputError(f"{name} could not be made: {error}") from error
     return from_object(env, max_steps, **options)

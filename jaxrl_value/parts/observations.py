@@ -40,7 +40,9 @@ def read(obs: Any, spaces: Spaces) -> tuple[Any, Any]:
             x = space.encode(space.clip(x), one_hot=bool(path))
         encoded.append(x)
     same_form = not isinstance(obs, list) and paths_of(obs) == spaces.paths
-    return jax.tree.structure(obs).unflatten(encoded) if same_form else nested(spaces.paths, encoded), possible
+    return jax.tree.unflatten(jax.tree.structure(obs), encoded) if same_form else nested(
+        spaces.paths, encoded
+    ), possible
 
 
 def parts_of(obs: Any, paths: Sequence[Path]) -> list[Any]:

@@ -84,7 +84,7 @@ class NetworkPolicy(LearnedPolicy, eq=False):
         leaves, structure = jax.tree.flatten(obs)
         self._batch(leaves)
         parts = zip(map(as_array, leaves), self.dtypes, paths_of(obs), strict=True)
-        return structure.unflatten([observations.exactly(*part) for part in parts]), possible
+        return jax.tree.unflatten(structure, [observations.exactly(*part) for part in parts]), possible
 
     def values(self, encoded: PyTree) -> jax.Array:
         leaves, structure = jax.tree.flatten(encoded)

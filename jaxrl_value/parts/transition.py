@@ -84,7 +84,7 @@ class Spec:
         leaves, structure = jax.tree.flatten(jax.eval_shape(lambda x: x, obs))
         states = (None,) * len(leaves) if num_states is None else (Discrete.of(num_states),)
         channels = channel_axes(leaves[0].shape, frame_stack) if len(leaves) == 1 else None
-        spaces = Spaces(paths_of(structure.unflatten(leaves)), states, Discrete.of(int(num_actions)), masked)
+        spaces = Spaces(paths_of(jax.tree.unflatten(structure, leaves)), states, Discrete.of(int(num_actions)), masked)
         like = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
         return cls(
             structure,

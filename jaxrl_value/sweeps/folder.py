@@ -151,10 +151,10 @@ class Folder:
         stored = settings["env"]
         source, options = stored["source"], {name: decode(value) for name, value in stored["options"].items()}
         if isinstance(source, dict) and "model" in source:
-            source = unpack((self.path / _MODEL).read_bytes(), self.path / _MODEL)
+            source = model = unpack((self.path / _MODEL).read_bytes(), self.path / _MODEL)
             swept = [name.removeprefix(ENV_PREFIX) for name, _ in settings["grid"] if name.startswith(ENV_PREFIX)]
-            if source.grid and {*options, *swept} - {*COMMON_OPTIONS, "start"}:  # those of a text map
-                source, options = "Gridworld", options | {"desc": source.grid.rows}
+            if model.grid and {*options, *swept} - {*COMMON_OPTIONS, "start"}:  # those of a text map
+                source, options = "Gridworld", options | {"desc": model.grid.rows}
         # Gymnasium imports the module of an id such as "module:Env-v0".
         known = isinstance(source, MDP) or (isinstance(source, str) and ":" not in source.removeprefix(HOST_PREFIX))
         if not known or any(isinstance(x, Foreign) for x in jax.tree.leaves(options)):

@@ -20,7 +20,7 @@ def env_of_format_1(source: Any, options: dict[str, Any]) -> Env:
         source = HOST_PREFIX + source
     env = _without_idle_options(source, options)
     inner: Any = getattr(env, "inner", env)
-    task = getattr(getattr(inner, "dynamics", None), "env", None)
+    task: Any = getattr(getattr(inner, "dynamics", None), "env", None)
     if derived := DERIVED.get(getattr(task, "name", "")):
         params = options.get("params", source[1] if isinstance(source, tuple) else task.default_params)
         env = _without_idle_options(source, {field.name: getattr(params, field.name) for field in derived} | options)
