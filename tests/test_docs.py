@@ -30,7 +30,10 @@ def output_of(*arguments, cwd):
     return result.stdout
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+RUN_HERE = [page for page in PAGES if blocks(page, "python") and page.name != "third_party.md"]  # see tests/envs
+
+
+@pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path):
     output_of("-c", "\n".join([SHRINK, *blocks(page, "python")]), cwd=tmp_path)
 

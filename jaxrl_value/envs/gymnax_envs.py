@@ -104,10 +104,9 @@ def from_id(name: str, max_steps: int | None, **options: Any) -> FunctionEnv:
     taken = inspect.signature(_registry[name]).parameters
     own = {key: options.pop(key) for key in sorted(options) if key in taken}
     frozen = tuple((key, tuple(value) if isinstance(value, list) else value) for key, value in own.items())
+    hashable = not any(isinstance(value, jax.Array | np.ndarray) for value in own.values())
     try:
-        env = (_make.__wrapped__ if any(isinstance(x, jax.Array | np.ndarray) for x in own.values()) else _make)(
-            name, frozen
-        )
+        env = (_make if hashable else _make.__wrapped__)(name, frozen)
     except (OSError, TypeError, ValueError, KeyError, AssertionError) as error:  # MNISTBandit downloads its data
         raise InputError(f"{name} could not be made: {error}") from error
     return from_object(env, max_steps, **options)

@@ -226,15 +226,15 @@ def test_the_default_network_convolves_over_height_and_width(shape, options, sid
         assert len(params["actions_0"]["kernel"]) == (sides[0] - 1) * (sides[1] - 1)
 
 
-@pytest.mark.parametrize("dtype, first", [(jnp.int16, -9000), (jnp.uint8, 200)])
-def test_integers_are_learned_like_floats(dtype, first):
+@pytest.mark.parametrize("dtype, first, shape", [(jnp.int16, -9000, ()), (jnp.uint8, 200, ()), (int, 700, (5, 5, 1))])
+def test_integers_are_learned_like_floats(dtype, first, shape):
     def reset(key):
         cue = jax.random.randint(key, (), 0, 4)
-        return {"count": (first + cue).astype(dtype)}, cue
+        return {"count": jnp.full(shape, first + cue, dtype)}, cue
 
     env = jv.make_env((reset, lambda key, cue, action: (*reset(key), action == cue % 2, True)), num_actions=2)
     policy = jv.train(small("pqn", env), env)[0].policy
-    assert policy({"count": first + np.arange(4)}).tolist() == [0, 1, 0, 1]
+    assert policy([{"count": np.full(shape, first + cue)} for cue in range(4)]).tolist() == [0, 1, 0, 1]
 
 
 def test_a_users_own_network_gets_integers_as_they_are():
