@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrl_value.errors import InputError, check_count, check_flag
 from jaxrl_value.parts.control import stored
 from jaxrl_value.parts.dense import Dense, affine, turned
+from jaxrl_value.parts.levels import cosines, is_grid
 from jaxrl_value.parts.sampling import fold_in, uniform
 from jaxrl_value.parts.torsos import MLP, ConvNet, NatureCNN, widths
 from jaxrl_value.parts.transition import PyTree
@@ -98,15 +98,16 @@ class QNetwork(nn.Module):
             raise InputError("A network must map a batch of observations to one array of features, batch axis first.")
         features = features.reshape(batch, -1).astype(jnp.float32)
         if levels is not None:
-            waves = jnp.cos(levels[:, None] * (np.pi * np.arange(64, dtype=np.float32)))
-            gates = nn.relu(nn.Dense(features.shape[-1], name="levels")(waves))
+            gates = nn.relu(nn.Dense(features.shape[-1], name="levels")(cosines(levels)))
+            if is_grid(levels) and not self.head.hidden:  # the head is linear, so one pass gives the mean of all
+                gates = gates.mean(0, keepdims=True)
             features = (features[:, None] * gates).reshape(-1, features.shape[-1])
         axis = self.torso.axis(obs) if isinstance(self.torso, MLP) else 1
         features = turned(features, axis)
         prediction = self._stream(0, features, axis, self.num_actions, noise)
         if self.head.dueling:
             prediction = dueling(self._stream(1, features, axis, 1, noise), prediction, axis=1)
-        return prediction if levels is None else prediction.reshape(batch, len(levels), -1).swapaxes(1, 2)
+        return prediction if levels is None else prediction.reshape(batch, len(gates), -1).swapaxes(1, 2)
 
     @nn.nowrap
     def _stream(self, stream: int, x: jax.Array, axis: int, actions: int, noise: jax.Array | None) -> jax.Array:

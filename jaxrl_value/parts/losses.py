@@ -54,3 +54,14 @@ def quantile_loss(quantiles: jax.Array, levels: jax.Array, samples: jax.Array, h
     loss, slope = stored((tilt * clipped * (error - clipped / 2), tilt * clipped))
     # The slope is given by hand, since autodiff stores six more arrays of all the pairs.
     return (loss.mean(-2) - slope.mean(-2) * (quantiles - fixed)).sum(-1)
+
+
+def mean_preserving_quantile_loss(quantiles: jax.Array, levels: jax.Array, samples: jax.Array) -> jax.Array:
+    """The quantile loss for the quantiles' spread around their mean, and the squared error for that mean.
+
+    Under `quantile_loss` alone their mean is not the samples': it misses a tail that is rarer than the outermost level,
+    and the Huber threshold shifts it.
+    """
+    mean = quantiles.mean(-1, keepdims=True)
+    spread = quantile_loss(quantiles - mean + jax.lax.stop_gradient(mean), levels, samples, 1.0)
+    return spread + quantiles.shape[-1] / 4 * td_loss(mean[..., 0], samples.mean(-1))  # as steep as `spread` near 0

@@ -3,15 +3,16 @@
 A network's prediction is [batch, actions, K]. K is 1 for a plain value, or the number of atoms or quantiles.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl_value.errors import InputError, check_count, check_number
+from jaxrl_value.errors import check_count, check_number
 from jaxrl_value.parts import losses
+from jaxrl_value.parts.levels import grid
 from jaxrl_value.parts.node import Node
 from jaxrl_value.parts.returns import ReturnRange
 from jaxrl_value.parts.sampling import total, uniform
@@ -46,6 +47,10 @@ class Value(Node):
         """The quantile levels that the network takes as inputs, if any. Without a key they are fixed."""
         return None
 
+    def for_choosing(self) -> "Value":
+        """The value by whose predictions actions are compared: this one, unless its mean is only a sample."""
+        return self
+
     def fitted(self, seen: ReturnRange, unit: jax.Array) -> "Value":
         """This value for a network whose outputs count in `unit`s of reward."""
         return self
@@ -76,19 +81,18 @@ class Scalar(Value):
         return losses.td_loss(q, y, self.huber), jnp.abs(y - q)
 
     def check(self) -> None:
-        if self.huber is not None:
-            check_number("value.huber", self.huber, 0, above=True)
+        _check_huber(self.huber)
 
 
 class Categorical(Value):
     """C51: probabilities on `atoms` evenly spaced returns from `low` to `high` (Bellemare et al. 2017).
 
-    An end given as None follows the returns that the agent has seen, with a margin.
+    An end that is None follows the returns that the agent has seen, with a margin.
     """
 
     atoms: int = struct.field(pytree_node=False, default=51)
-    low: float | jax.Array | None = -10.0
-    high: float | jax.Array | None = 10.0
+    low: float | jax.Array | None = None
+    high: float | jax.Array | None = None
 
     @property
     def outputs(self) -> int:
@@ -103,6 +107,10 @@ class Categorical(Value):
         margin = 0.15 * seen.size
         low = -seen.bound[1] - margin if self.low is None else self.low
         high = seen.bound[0] + margin if self.high is None else self.high
+        if self.low is None and self.high is not None:  # the given end may lie beyond all returns seen so far
+            low = jnp.minimum(low, high - margin - 0.01 * jnp.abs(high))
+        if self.high is None and self.low is not None:
+            high = jnp.maximum(high, low + margin + 0.01 * jnp.abs(low))
         return self.replace(low=low / unit, high=high / unit)
 
     def mean(self, prediction: jax.Array) -> jax.Array:
@@ -122,19 +130,22 @@ class Categorical(Value):
 
     def check(self) -> None:
         check_count("value.atoms", self.atoms, 2)
-        if (self.low is None) != (self.high is None):
-            raise InputError("Give both value.low and value.high, or leave both None to follow the returns.")
-        if self.low is not None:
-            check_number("value.low", self.low)
-            check_number("value.high", self.high)
-            check_number("value.high - value.low", self.high - self.low, 0, above=True)  # type: ignore[operator]
+        for name, end in ("value.low", self.low), ("value.high", self.high):
+            if end is not None:
+                check_number(name, end)
+        if self.low is not None and self.high is not None:
+            check_number("value.high - value.low", self.high - self.low, 0, above=True)
 
 
 class Quantile(Value):
-    """QR-DQN: the return at `quantiles` evenly spaced levels (Dabney et al. 2018)."""
+    """QR-DQN: the return at `quantiles` evenly spaced levels (Dabney et al. 2018).
+
+    `huber` is the threshold of the paper's loss. With None, the quantiles' mean is trained by the squared error, so
+    that it is the expected return however rare an outcome is.
+    """
 
     quantiles: int = struct.field(pytree_node=False, default=32)
-    huber: float = 1.0
+    huber: float | None = 1.0
 
     @property
     def outputs(self) -> int:
@@ -145,18 +156,23 @@ class Quantile(Value):
 
     def loss(self, prediction: jax.Array, levels: jax.Array | None, target: Target) -> tuple[jax.Array, jax.Array]:
         samples = target.of(under(target.policy, target.prediction))
-        loss = losses.quantile_loss(prediction, self._spread() if levels is None else levels, samples, self.huber)
+        levels = self._spread() if levels is None else levels
+        if self.huber is None:
+            loss = losses.mean_preserving_quantile_loss(prediction, levels, samples)
+        else:
+            loss = losses.quantile_loss(prediction, levels, samples, self.huber)
         return loss, loss
 
     def check(self) -> None:
         check_count("value.quantiles", self.quantiles)
-        check_number("value.huber", self.huber, 0, above=True)
+        _check_huber(self.huber)
 
 
 class Implicit(Quantile):
     """IQN: the network takes the level as an input (Dabney et al. 2018).
 
-    Each pass draws one level from each of `quantiles` equal stretches of [0, 1], which the batch shares.
+    The loss draws one level from each of `quantiles` equal stretches of [0, 1], which the batch shares. So few would
+    miss a tail, so action values are the mean over a fine grid of levels.
     """
 
     quantiles: int = struct.field(pytree_node=False, default=8)
@@ -165,5 +181,25 @@ class Implicit(Quantile):
     def outputs(self) -> int:
         return 1
 
-    def levels(self, key: jax.Array | None) -> jax.Array:
-        return self._spread() if key is None else self._spread(uniform(key, (self.quantiles,)))
+    def levels(self, key: jax.Array | None) -> Any:
+        return grid(self.quantiles) if key is None else self._spread(uniform(key, (self.quantiles,)))
+
+    def for_choosing(self) -> Value:
+        return _AtFixedLevels(self)
+
+
+class _AtFixedLevels(Value):
+    """`value` at its fixed levels, also where a key draws the head's noise."""
+
+    value: Value
+
+    def levels(self, key: jax.Array | None) -> jax.Array | None:
+        return self.value.levels(None)
+
+    def mean(self, prediction: jax.Array) -> jax.Array:
+        return self.value.mean(prediction)
+
+
+def _check_huber(threshold: float | None) -> None:
+    if threshold is not None:
+        check_number("value.huber", threshold, 0, above=True)

@@ -209,6 +209,7 @@ def _warn_of_clipping(runs: Runs) -> None:
     if (clipped := runs.clipped).max() > 0.01:
         warnings.warn(
             f"In {np.sum(clipped > 0.01)} of {len(runs)} runs, up to {clipped.max():.0%} of the targets lay outside "
-            "the Categorical value's range and were clipped. Widen value.low and value.high, or set both to None.",
+            "the Categorical value's range and were clipped. Widen it with value.low and value.high; an end that is "
+            "None follows the returns.",
             stacklevel=3,
         )

@@ -11,6 +11,8 @@ from scipy.special import log_softmax
 import jaxrl_value as jv
 from jaxrl_value.parts import losses
 from jaxrl_value.parts.backups import Estimates
+from jaxrl_value.parts.levels import cosines, grid
+from jaxrl_value.parts.returns import ReturnRange
 from jaxrl_value.parts.values import Target
 
 SEEDS = st.integers(0, 10**6)
@@ -127,3 +129,35 @@ def test_a_target_on_the_edge_of_the_range_is_not_counted_as_clipped():
 
     assert not jax.vmap(clipped, (0, None))(unit, -1.0).any()  # −1 + 0.99 × −100
     assert jax.vmap(clipped, (0, None))(unit, -1.1).all()
+
+
+@given(SEEDS)
+def test_without_huber_the_quantiles_mean_is_pulled_to_the_samples_mean(seed):
+    quantiles, samples = 20 * np.random.default_rng(seed).standard_cauchy((2, 8)).clip(-9, 9).astype(np.float32)
+    gradient = jax.grad(losses.mean_preserving_quantile_loss)(quantiles, (jnp.arange(8) + 0.5) / 8, samples)
+    assert_allclose(gradient.mean(), (quantiles.mean() - samples.mean()) / 2, atol=1e-4)
+    assert np.ptp(gradient) > 0
+
+
+def test_the_cosines_of_drawn_and_of_fixed_levels():
+    for levels in jnp.linspace(0, 1, 999), grid(100):
+        wanted = np.cos(np.pi * np.outer(np.asarray(levels, float), np.arange(64)))
+        assert_allclose(cosines(levels), wanted, atol=3e-5)
+
+
+@pytest.mark.parametrize(
+    "ends, wanted",
+    [
+        ({}, (-50, 230)),
+        ({"low": 0}, (0, 230)),
+        ({"high": 100}, (-50, 100)),
+        ({"low": -1, "high": 2}, (-1, 2)),
+        ({"low": 1000}, (1000, 1040)),
+        ({"high": -1000}, (-1040, -1000)),
+    ],
+)
+def test_an_end_of_the_range_that_is_not_given_follows_the_returns(ends, wanted):
+    seen = ReturnRange.start(2).observe(jnp.array([200.0, -20]), jnp.ones(2, bool), 0.9)
+    value = jv.Categorical(**ends)
+    value.check()
+    assert_allclose(value.fitted(seen, 1.0).support[np.array([0, -1])], wanted, rtol=1e-6)
