@@ -3,6 +3,7 @@
 import ast
 from typing import Any
 
+from jaxrl_value.agents.optimizers import OPTIMIZERS, named_optimizer
 from jaxrl_value.errors import InputError, unknown
 from jaxrl_value.parts.backups import Double, Greedy, Munchausen
 from jaxrl_value.parts.heads import Head
@@ -27,7 +28,7 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 def parse(text: str) -> Any:
-    """A number, flag, tuple or component. Other text stays text. Nothing is evaluated as code."""
+    """A number, flag, tuple, component or optimiser. Other text stays text. Nothing is evaluated as code."""
     text = text.strip()
     try:
         return _value(ast.parse(text, mode="eval").body)
@@ -44,9 +45,13 @@ def _value(node: ast.expr) -> Any:
         word = node.id.lower()
         return _BY_LOWER[word]() if word in _BY_LOWER else _WORDS.get(word, node.id)
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
-        if node.func.id.lower() not in _BY_LOWER:
-            raise unknown("component", node.func.id, COMPONENTS)
         keywords = {str(keyword.arg): _value(keyword.value) for keyword in node.keywords}
+        if node.func.id.lower() in OPTIMIZERS:
+            if node.args:
+                raise InputError(f"{ast.unparse(node)} takes only keywords. Set the rate with learning_rate.")
+            return named_optimizer(node.func.id.lower(), **keywords)
+        if node.func.id.lower() not in _BY_LOWER:
+            raise unknown("component", node.func.id, [*COMPONENTS, *OPTIMIZERS])
         try:
             return _BY_LOWER[node.func.id.lower()](*map(_value, node.args), **keywords)
         except TypeError as error:

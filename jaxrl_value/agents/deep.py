@@ -11,6 +11,8 @@ import optax
 from flax import struct
 
 from jaxrl_value.agents.base import Agent, AgentState, Info, static
+from jaxrl_value.agents.optimizers import ADVICE, Factory, Optimizer
+from jaxrl_value.agents.precision import widened
 from jaxrl_value.errors import InputError, check_flag, check_number
 from jaxrl_value.parts.counters import Clock
 from jaxrl_value.parts.devices import on_cpu
@@ -61,7 +63,7 @@ class DeepAgent(Agent, kw_only=True):
     epsilon: float | Schedule = Linear(1.0, 0.05, 0.1)
     network: nn.Module = static(MLP())
     head: Head = static(Head())
-    optimizer: Callable[..., optax.GradientTransformation] = static(optax.adam)
+    optimizer: Factory = static(optax.adam)
     max_grad_norm: float | None = 10.0
     reward_clip: float | None = None
     normalize_returns: bool = static(False)
@@ -89,17 +91,14 @@ class DeepAgent(Agent, kw_only=True):
         except TypeError as error:
             raise InputError(f"The network's attributes must be hashable (use tuples, not lists): {error}") from None
         if not callable(self.optimizer):
-            raise InputError(
-                "optimizer must be a function of the learning rate, such as optax.adam or "
-                "lambda rate: optax.sgd(rate, momentum=0.9). Set the rate itself with learning_rate."
-            )
+            raise InputError(ADVICE)
 
     def act(self, state: DeepState, key: jax.Array, obs: PyTree, mask: jax.Array | None = None) -> jax.Array:
         noise, choice = split(key)
         if self.head.hold > 1:
             stretch = state.clock.steps.low // self.num_envs // self.head.hold
             noise = key_of(state.seed, stretch)
-        q = self._fitted(state).mean(self._predict(state, state.learner.params, obs, noise))
+        q = self._q_values(state, state.learner.params, obs, noise)
         return sample_action(choice, epsilon_greedy(q, self._epsilon(state), mask))
 
     def policy(self, state: DeepState) -> NetworkPolicy:
@@ -123,8 +122,16 @@ class DeepAgent(Agent, kw_only=True):
     def memory(self, state: DeepState) -> dict[str, int]:
         return {"the network's size": 2 * size_in_bytes(state.learner)}
 
+    def first_moments(self, spec: Spec) -> Moments:
+        """What `normalize_observations` starts from. A user's own network may look integers up, so it gets them raw."""
+        return Moments.start(spec, integers=type(self.network).__module__ == Torso.__module__)
+
     def _epsilon(self, state: DeepState) -> jax.Array:
         return value_at(self.epsilon, self.progress(state))
+
+    def _q_values(self, state: DeepState, params: PyTree, obs: PyTree, key: jax.Array) -> jax.Array:
+        """The action values [batch, actions] on which choices rest. `key` draws the head's noise."""
+        return self._fitted(state).mean(self._predict(state, params, obs, key))
 
     def _unit(self, state: DeepState) -> jax.Array:
         return state.seen.size / 10 if self.normalize_returns else jnp.float32(1)
@@ -155,9 +162,8 @@ class DeepAgent(Agent, kw_only=True):
             jax.eval_shape(network.apply, params, *example)
         except flax.errors.InvalidRngError as error:
             raise InputError("The network draws random numbers, as Dropout does. Make it deterministic.") from error
-        learner = Learner(params, self._optimizer(0.0).init(params), jnp.int32(0), jnp.float32(0))
-        built_in = type(self.network).__module__ == Torso.__module__  # a user's own may look integers up
-        inputs = Moments.start(spec, integers=built_in) if self.normalize_observations else None
+        learner = Learner(params, self._optimizer.init(params), jnp.int32(0), jnp.float32(0))
+        inputs = self.first_moments(spec) if self.normalize_observations else None
         seen, seed = ReturnRange.start(self.num_envs), words(key, ())
         return {"clock": Clock.start(), "learner": learner, "seen": seen, "inputs": inputs, "seed": seed, "spec": spec}
 
@@ -172,19 +178,25 @@ class DeepAgent(Agent, kw_only=True):
         inputs = state.inputs and state.inputs.observe(transition.obs, self.num_envs / clock.steps.value)
         return state.replace(clock=clock, seen=seen, inputs=inputs), transition._replace(reward=reward)
 
-    def _optimizer(self, rate: Any) -> optax.GradientTransformation:
-        return self.optimizer(jnp.asarray(rate, jnp.float32))
+    @property
+    def _optimizer(self) -> Optimizer:
+        return Optimizer(self.optimizer, self.learning_rate)
 
-    def _descend(self, state: DeepState, learner: Learner, gradient: PyTree, q: jax.Array) -> Learner:
-        """One gradient update; `q` holds the batch's action values."""
+    def _descend(
+        self, state: DeepState, learner: Learner, loss: Callable[[PyTree], tuple[jax.Array, Info]]
+    ) -> tuple[Learner, jax.Array, Info]:
+        """One gradient update on `loss`, and what that gave: its value, and details with the batch's values as "q"."""
+        (error, details), gradient = jax.value_and_grad(loss, has_aux=True)(learner.params)
+        gradient = widened(gradient)
         if self.max_grad_norm is not None:
             norm = jnp.sqrt(sum(map(_sum_of_squares, jax.tree.leaves(gradient))))
             shrink = self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm)
             gradient = optax.tree.scale(shrink, gradient)
-        optimizer = self._optimizer(value_at(self.learning_rate, self.progress(state)))
-        change, moments = optimizer.update(gradient, learner.optimizer, learner.params)
-        level = jnp.maximum(learner.level, jnp.abs(q).mean())
-        return Learner(optax.apply_updates(learner.params, change), moments, learner.updates + 1, level)
+        params, moments = self._optimizer.update(
+            learner.optimizer, learner.params, gradient, self.progress(state), error, lambda tried: loss(tried)[0]
+        )
+        level = jnp.maximum(learner.level, jnp.abs(details["q"]).mean())
+        return Learner(params, moments, learner.updates + 1, level), error, details
 
 
 def _sum_of_squares(x: jax.Array) -> jax.Array:

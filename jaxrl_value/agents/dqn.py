@@ -9,6 +9,8 @@ import optax
 
 from jaxrl_value.agents.base import Info, is_known, static
 from jaxrl_value.agents.deep import DeepAgent, DeepState, Learner, check_slot
+from jaxrl_value.agents.optimizers import master_weights
+from jaxrl_value.agents.precision import cast_like, widened
 from jaxrl_value.errors import InputError, check_count, check_number
 from jaxrl_value.parts.backups import Backup, Estimates, Greedy
 from jaxrl_value.parts.control import repeat, select, when
@@ -22,7 +24,7 @@ from jaxrl_value.parts.values import Scalar, Target, Value, under
 
 
 class DQNState(DeepState):
-    target: PyTree
+    target: PyTree  # in float32 at least, or Polyak averaging would vanish in rounding
     ring: Ring
     credit: jax.Array  # the part of a gradient update that is due but not yet whole
 
@@ -56,11 +58,16 @@ class DQN(DeepAgent, kw_only=True):
     def loss(self, params: PyTree, state: DQNState, key: jax.Array, batch: Batch) -> tuple[jax.Array, Info]:
         """The weighted distance from Q(s,a) to y = r + γⁿ Σₐ′ π(a′|s′) Q⁻(s′,a′)."""
         value, keys = self._fitted(state), split(key, 4)
-        ahead = self._predict(state, state.target, batch.next_obs, keys[0])
+        target_params = cast_like(state.target, params)
+        ahead = self._predict(state, target_params, batch.next_obs, keys[0])
         estimates = Estimates(
-            target_next=value.mean(ahead),
-            online_next=value.mean(self._predict(state, params, batch.next_obs, keys[1])),
-            target_now=value.mean(self._predict(state, state.target, batch.obs, keys[2])),
+            target_next=(
+                value.mean(ahead)
+                if value.for_choosing() is value
+                else self._q_values(state, target_params, batch.next_obs, keys[0])
+            ),
+            online_next=self._q_values(state, params, batch.next_obs, keys[1]),
+            target_now=self._q_values(state, target_params, batch.obs, keys[2]),
         )
         policy, bonus = self.backup(jax.lax.stop_gradient(estimates), batch)
         target = Target(batch.reward / self._unit(state) + bonus, batch.discount, policy, ahead)
@@ -74,7 +81,7 @@ class DQN(DeepAgent, kw_only=True):
     def init(self, key: jax.Array, spec: Spec) -> DQNState:
         shared = self._start(key, spec)
         ring = self.replay.init(spec, self.num_envs, self.n_step)
-        target = jax.tree.map(jnp.copy, shared["learner"].params)
+        target = jax.tree.map(jnp.copy, widened(shared["learner"].params))
         return DQNState(**shared, target=target, ring=ring, credit=jnp.float32(0))
 
     def update(self, state: DQNState, key: jax.Array, transition: Transition) -> tuple[DQNState, Info]:
@@ -89,12 +96,11 @@ class DQN(DeepAgent, kw_only=True):
             draw, noise = split(fold_in(key, i))
             memory = ring.replace(priorities=priorities)
             batch = self.replay.sample(memory, draw, self.batch_size, self.gamma, self.progress(state))
-            (loss, details), gradient = jax.value_and_grad(self.loss, has_aux=True)(
-                old.params, state.replace(target=target), noise, batch
-            )
-            new = select(active, self._descend(state, old, gradient, details["q"]), old)
+            now = state.replace(target=target)
+            new, loss, details = self._descend(state, old, lambda params: self.loss(params, now, noise, batch))
+            new = select(active, new, old)
             sync = active & (new.updates % jnp.int32(self.target_period) == 0)
-            target = when(sync, lambda stale: self._follow(new.params, stale), target, cheap=True)
+            target = when(sync, lambda stale: self._follow(new, stale), target, cheap=True)
             priorities = self.replay.reprioritize(memory, batch.index, details["priority"], active).priorities
             added = {"loss": sums["loss"] + loss, "clipped": sums["clipped"] + details["clipped"]}
             return new, target, priorities, select(active, added, sums)
@@ -147,11 +153,15 @@ class DQN(DeepAgent, kw_only=True):
     def _value(self) -> Value:
         return self.value
 
+    def _q_values(self, state: DeepState, params: PyTree, obs: PyTree, key: jax.Array) -> jax.Array:
+        return DeepAgent._q_values(self.replace(value=self.value.for_choosing()), state, params, obs, key)
+
     def _warming_up(self, state: DeepState) -> jax.Array:
         return state.clock.steps.value < self.warmup_steps
 
     def _epsilon(self, state: DeepState) -> jax.Array:
         return jnp.where(self._warming_up(state), 1.0, super()._epsilon(state))
 
-    def _follow(self, online: PyTree, target: PyTree) -> PyTree:
+    def _follow(self, learner: Learner, target: PyTree) -> PyTree:
+        online = master_weights(learner.optimizer, learner.params)
         return optax.incremental_update(online, target, jnp.float32(self.target_rate))

@@ -5,17 +5,14 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import flax.linen as nn
+import jax
 import numpy as np
-import optax
 
-from jaxrl_value.errors import unknown
+from jaxrl_value.agents.components import parse
+from jaxrl_value.agents.optimizers import named_optimizer
+from jaxrl_value.errors import InputError, unknown
 
 T = TypeVar("T")
-
-OPTIMIZERS = {
-    name: getattr(optax, name)
-    for name in ("adabelief", "adagrad", "adam", "adamw", "amsgrad", "lion", "nadam", "radam", "rmsprop", "sgd")
-}
 
 
 def fields_of(thing: Any) -> dict[str, Any]:
@@ -45,12 +42,30 @@ def with_fields(agent: T, changes: Mapping[str, Any]) -> T:
     return agent
 
 
+def as_traced(agent: T) -> T:
+    """`agent` with its numbers as a sweep's program takes them: in float32, so that 1 and 1.0 share a compilation.
+
+    Flags, arrays of integers, and integers that float32 would round keep their kind.
+    """
+
+    def number(x: Any) -> Any:
+        array = np.asarray(x)
+        if array.dtype == bool or (array.ndim and np.issubdtype(array.dtype, np.integer)):
+            return array
+        if not isinstance(x, int | np.integer) or int(np.float32(x)) == x:
+            return np.float32(x)
+        if not -(2**31) <= x < 2**31:
+            raise InputError(f"The agent holds the integer {x:,}, which neither int32 nor float32 can. Give a float.")
+        return np.int32(x)
+
+    return jax.tree.map(number, agent)
+
+
 def _fitting(path: str, value: Any, old: Any) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     if path == "optimizer" and isinstance(value, str):
-        if value not in OPTIMIZERS:
-            raise unknown("optimizer", value, OPTIMIZERS)
-        return OPTIMIZERS[value]
+        value = parse(value)
+        return named_optimizer(value) if isinstance(value, str) else value
     if type(old) is int and isinstance(value, float) and value.is_integer():  # 1e5 for a count
         return int(value)
     return value

@@ -103,13 +103,12 @@ class PQN(DeepAgent, kw_only=True):
 
         def loss(params: PyTree, noise: jax.Array, obs: PyTree, action: jax.Array, target: jax.Array) -> Any:
             q = under(one_hot(action, state.spec.num_actions), self._predict(state, params, obs, noise))[:, 0]
-            return 0.5 * td_loss(q, target).mean(), q
+            return 0.5 * td_loss(q, target).mean(), {"q": q}
 
         def descend(learner: Learner, rows: jax.Array) -> tuple[Learner, jax.Array]:
             batch = jax.tree.map(lambda x: x.at[rows].get(**VALID), samples)
             noise = fold_in(key, learner.updates)
-            (error, q), gradient = jax.value_and_grad(loss, has_aux=True)(learner.params, noise, *batch)
-            return self._descend(state, learner, gradient, q), error
+            return self._descend(state, learner, lambda params: loss(params, noise, *batch))[:2]
 
         order = jax.vmap(lambda k: shuffled(k, len(samples[1])))(split(shuffle, self.epochs))
         learner, errors = jax.lax.scan(descend, learner, order.reshape(self.epochs * self.minibatches, -1))

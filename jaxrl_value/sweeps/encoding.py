@@ -14,10 +14,12 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_value.agents.components import COMPONENTS
-from jaxrl_value.agents.fields import OPTIMIZERS, fields_of
+from jaxrl_value.agents.fields import fields_of
+from jaxrl_value.agents.optimizers import OPTIMIZERS, Configured, named_optimizer
 from jaxrl_value.agents.recipes import RECIPES
 from jaxrl_value.errors import InputError
 from jaxrl_value.models import MDP
@@ -77,6 +79,9 @@ def encode(value: Any, arrays: list[np.ndarray] | None = None, depth: int = 0) -
         array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
         if arrays is None:
             return {"own": "array", "shape": list(array.shape), "crc32": checksum([array])}
+        if jnp.issubdtype(array.dtype, jnp.number) and not np.issubdtype(array.dtype, np.number):  # as bfloat16
+            arrays.append(array.view(f"u{array.itemsize}"))
+            return {"array": len(arrays) - 1, "dtype": array.dtype.name}
         arrays.append(array)
         return {"array": len(arrays) - 1}
     if isinstance(value, list | tuple):
@@ -87,6 +92,8 @@ def encode(value: Any, arrays: list[np.ndarray] | None = None, depth: int = 0) -
         return json.loads(value.description)
     if _CLASSES.get(type(value).__name__) is type(value):
         return {"class": type(value).__name__, "fields": {name: inner(x) for name, x in fields_of(value).items()}}
+    if isinstance(value, Configured):
+        return {"optimizer": value.name, "keywords": {name: inner(x) for name, x in value.keywords.items()}}
     if any(value is optimizer for optimizer in OPTIMIZERS.values()):
         return {"optimizer": next(name for name, optimizer in OPTIMIZERS.items() if optimizer is value)}
     return _describe(value, depth)
@@ -117,10 +124,14 @@ def decode(data: Any, arrays: Any = ()) -> Any:
     if "dict" in data:
         return {name: decode(part, arrays) for name, part in data["dict"].items()}
     if "array" in data:
-        return arrays[data["array"]]
+        array = arrays[data["array"]]
+        dtype = data.get("dtype", "bfloat16" if array.dtype == "V2" else None)  # older files hold it as raw bytes
+        return array if dtype is None else array.view(jnp.dtype(dtype))
     if "float" in data:
         return float(data["float"])
-    return OPTIMIZERS[data["optimizer"]] if "optimizer" in data else Foreign(json.dumps(data))
+    if "optimizer" in data:
+        return named_optimizer(data["optimizer"], **{name: decode(x) for name, x in data.get("keywords", {}).items()})
+    return Foreign(json.dumps(data))
 
 
 def label(value: Any) -> Any:
@@ -135,6 +146,8 @@ def label(value: Any) -> Any:
         return f"{type(value).__name__}({', '.join(changed)})"
     if isinstance(value, dict):
         return ", ".join(f"{name}={label(part)}" for name, part in value.items())
+    if isinstance(value, Configured):
+        return repr(value)
     data = encode(value)
     return data.get("optimizer") or f"{data['own']}#{zlib.crc32(json.dumps(data).encode()) % 2**16:04x}"
 

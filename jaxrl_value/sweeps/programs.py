@@ -11,6 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxrl_value.agents.base import Agent
+from jaxrl_value.agents.fields import as_traced
 from jaxrl_value.envs.base import Env
 from jaxrl_value.parts.transition import PyTree, is_key
 
@@ -26,7 +27,7 @@ _ON_GPU = (("xla_gpu_graph_min_graph_size", 1), ("xla_gpu_command_buffer_schedul
 
 def flatten(agent: Agent, env: Env) -> tuple[list[Any], Any]:
     """The numbers of a setting, and its structure without the labels, which must not cause a new compilation."""
-    numbers = jax.tree.map(np.float32, agent.replace(name=""))
+    numbers = as_traced(agent.replace(name=""))
     leaves, structure = jax.tree.flatten((numbers, env.replace(origin=None)))
     return [x if isinstance(x, jax.Array) else _narrow(np.asarray(x)) for x in leaves], structure
 
