@@ -10,13 +10,17 @@ from typing import Any
 
 from jaxrl_value.agents.base import Agent, is_known
 from jaxrl_value.agents.components import parse
+from jaxrl_value.agents.deep import DeepAgent
 from jaxrl_value.agents.dqn import DQN
+from jaxrl_value.agents.effects import check_overrides
 from jaxrl_value.agents.fields import with_fields
+from jaxrl_value.agents.optimizers import finds_own_rate
 from jaxrl_value.agents.pqn import PQN
 from jaxrl_value.agents.tabular import DoubleQLearning, ExpectedSarsa, QLearning, Sarsa, Tabular
 from jaxrl_value.errors import InputError, unknown
 from jaxrl_value.parts.backups import Double, Munchausen
 from jaxrl_value.parts.replay import PrioritizedReplay
+from jaxrl_value.parts.schedules import Linear
 from jaxrl_value.parts.transition import Spec
 from jaxrl_value.parts.values import Categorical, Implicit, Quantile, Scalar
 
@@ -25,7 +29,7 @@ PARTS: dict[str, dict[str, Any]] = {
     "dueling": {"head.dueling": True},
     "prioritized": {"replay": PrioritizedReplay()},
     "n_step": {"n_step": 3},
-    "c51": {"value": Categorical(51, None, None)},
+    "c51": {"value": Categorical()},
     "noisy": {"head.noisy": True},
     "quantile": {"value": Quantile()},
     "implicit": {"value": Implicit()},
@@ -75,6 +79,7 @@ def make_agent(name: str, env: Any, /, **fields: Any) -> Agent:
             agent = with_fields(agent, {k: parse(v) if isinstance(v, str) else v for k, v in settings.items()})
     agent = _fit(agent, with_fields(agent, fields), fields, env.spec)
     agent.check(env.spec)
+    check_overrides(agent, fields, env.spec)
     return agent
 
 
@@ -102,7 +107,7 @@ def _tables(name: str, spec: Spec) -> list[dict[str, Any]]:
 
 
 def _fit(preset: Agent, agent: Any, given: dict[str, Any], spec: Spec) -> Agent:
-    """Bend the preset's sizes, never the caller's, so that they do not contradict what the caller has set."""
+    """Bend the preset's values, never the caller's, so that they do not contradict what the caller has set."""
     names = "num_envs", "total_steps", "n_step", "batch_size", "rollout_steps"
     if not all(is_known(size := getattr(agent, name, 1)) and 1 <= size < 2**53 for name in names):
         return agent  # `check` will name the field
@@ -112,6 +117,8 @@ def _fit(preset: Agent, agent: Any, given: dict[str, Any], spec: Spec) -> Agent:
         if name not in given and name.split(".")[0] not in given:
             agent = with_fields(agent, {name: value})
 
+    if isinstance(preset, DeepAgent) and finds_own_rate(agent.optimizer):
+        bend("learning_rate.start" if isinstance(preset.learning_rate, Linear) else "learning_rate", 1.0)
     # Values spread by about one state a step, however many envs take that step.
     bend("total_steps", max(agent.total_steps, agent.num_envs * min(preset.total_steps // preset.num_envs, 4_000)))
     if isinstance(agent, Tabular):

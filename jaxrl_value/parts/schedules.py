@@ -56,7 +56,7 @@ class PerEpisode(Schedule):
     def check(self, name: str, high: float) -> None:
         check_number(f"{name}.start", self.start, 0, high)
         check_number(f"{name}.decay", self.decay, 0, 1)
-        check_number(f"{name}.floor", self.floor, 0, high)
+        _check_floor(name, self.floor, self.start, high)
 
 
 class PerVisit(Schedule):
@@ -72,7 +72,15 @@ class PerVisit(Schedule):
     def check(self, name: str, high: float) -> None:
         check_number(f"{name}.start", self.start, 0, high)
         check_number(f"{name}.power", self.power, 0, 1)
-        check_number(f"{name}.floor", self.floor, 0, high)
+        _check_floor(name, self.floor, self.start, high)
+
+
+def _check_floor(name: str, floor: float, start: float, high: float) -> None:
+    check_number(f"{name}.floor", floor, 0, high)
+    if isinstance(floor, int | float) and isinstance(start, int | float) and floor > start:
+        raise InputError(
+            f"{name}.floor ({floor:g}) is above {name}.start ({start:g}), so {name} would stay at the floor. Lower it."
+        )
 
 
 def value_at(schedule: Schedule | float, progress: Progress) -> jax.Array:

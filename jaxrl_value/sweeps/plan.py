@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxrl_value.agents.base import Agent
+from jaxrl_value.agents.effects import check_grid
 from jaxrl_value.agents.fields import with_fields
 from jaxrl_value.envs.base import Env
 from jaxrl_value.envs.registry import recipe, with_options
@@ -62,6 +63,8 @@ class Sweep:
             raise InputError(f"{len(sweep):,} runs are too many; the limit is {MOST_RUNS:,}. Lower seeds or the grid.")
         for setting in sweep.settings:
             setting.agent.check(setting.env.spec)
+        fields = [name for name in axes if not name.startswith(ENV_PREFIX)]
+        check_grid(fields, [(setting.values, setting.agent, setting.env.spec) for setting in sweep.settings])
         return sweep
 
     def __len__(self) -> int:

@@ -1,8 +1,10 @@
 """Names, presets, and settings that must be refused before anything is compiled."""
 
 import contextlib
+import json
 
 import jax
+import numpy as np
 import optax
 import pytest
 from hypothesis import given
@@ -10,7 +12,8 @@ from hypothesis import strategies as st
 
 import jaxrl_value as jv
 from jaxrl_value.agents.fields import all_fields
-from jaxrl_value.agents.recipes import RAINBOW, RECIPES
+from jaxrl_value.agents.recipes import PARTS, RAINBOW, RECIPES
+from jaxrl_value.sweeps.encoding import decode, encode
 from tests.support import TABULAR
 
 ENVS = ["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Freeway-MinAtar", "Catch-bsuite", "Taxi-v4", "ALE/Pong-v5"]
@@ -36,6 +39,26 @@ def test_the_name_fixes_the_algorithm(env_id):
             agent = jv.make_agent(name, env)
             assert type(agent) is kind
             assert kind is jv.PQN or parts(agent) == set(recipe) & set(RAINBOW), name
+            for field, value in (item for part in recipe for item in PARTS[part].items()):
+                assert type(all_fields(agent)[field]) is type(value), name
+            assert decode(json.loads(json.dumps(encode(agent)))) == agent, name
+
+
+@pytest.mark.parametrize(
+    "name, optimizer, period",
+    [
+        ("dqn", optax.rmsprop(2.5e-4, 0.95, 0.01 / 32**2, centered=True), 40_000),
+        ("prioritized_dqn", optax.rmsprop(2.5e-4 / 4, 0.95, 0.01 / 128**2, centered=True), 120_000),
+        ("c51", optax.adam(2.5e-4, eps=0.01 / 32), 40_000),
+        ("iqn", optax.adam(5e-5, eps=0.01 / 32), 40_000),
+        ("rainbow_no_prioritized", optax.adam(6.25e-5, eps=1.5e-4), 32_000),
+    ],
+)
+def test_atari_presets_step_as_the_papers_do(name, optimizer, period):
+    agent, gradient = jv.make_agent(name, jv.make_env("ALE/Pong-v5")), np.float32([1e-5, 1e-3, 1])
+    ours, theirs = (o.update(gradient, o.init(gradient))[0] for o in (agent.optimizer(agent.learning_rate), optimizer))
+    np.testing.assert_allclose(ours, theirs, rtol=1e-6)
+    assert 4 * agent.target_period * agent.num_envs / agent.updates_per_step == period  # in frames
 
 
 def test_presets_bend_to_what_the_caller_sets():
@@ -74,6 +97,12 @@ def test_a_short_dqn_run_takes_fewer_envs_unless_told(steps, num_envs):
         ("dqn", {"target_period": 2.5}, "target_period"),
         ("dqn", {"value": jv.Double()}, "value must be"),
         ("dqn", {"optimizer": optax.adam(1e-3)}, "function of the learning rate"),
+        ("dqn", {"optimizer": lambda rate: rate}, "function of the learning rate"),
+        ("dqn", {"optimizer": lambda rate: optax.sgd(float(rate))}, "cannot update the network"),
+        ("pqn", {"optimizer": lambda rate: optax.contrib.dpsgd(rate, 1.0, 0.1, 0)}, "cannot update the network"),
+        ("dqn", {"optimizer": "adam(epsilon=0.1)"}, "Did you mean 'eps'"),
+        ("dqn", {"optimizer": "adam(0.1)"}, "only keywords"),
+        ("dqn", {"optimizer": "adam(eps=tiny)"}, "cannot update the network"),
         ("dqn", {"network": jv.ConvNet()}, "needs an image"),
         ("c51", {"value": jv.Categorical(51, 5, -5)}, "value.high - value.low"),
         ("pqn", {"minibatches": 7}, "must divide"),
