@@ -1,6 +1,6 @@
 """What makes a finite model valid. Each error names the state and action at fault."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import jax
@@ -29,7 +29,10 @@ def check_size(num_states: int, num_actions: int, num_outcomes: int) -> None:
 
 
 def numbers(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Any:
-    """`value` as a real array. With `shape`, it must have that shape or its leading axes, and is stretched."""
+    """`value` as a real array. With `shape`, it must have that shape or its leading axes, and is stretched.
+
+    An axis of length 1 is stretched too, unless it is the only one: a list of one is no array of every state.
+    """
     try:
         array = value if isinstance(value, jax.core.Tracer) else np.asarray(value)
     except ValueError:
@@ -38,12 +41,11 @@ def numbers(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Any:
         raise InputError(f"{name} must be an array of real numbers, not of {array.dtype.name}.")
     if shape is None or array.shape == shape:
         return array
-    try:
-        return array.__array_namespace__().broadcast_to(
-            array.reshape(array.shape + (1,) * (len(shape) - array.ndim)), shape
-        )
-    except ValueError:
-        raise InputError(f"{name} has shape {array.shape}, which does not fit {shape}.") from None
+    lengths = zip(array.shape, shape, strict=False)
+    if array.ndim > len(shape) or not all(own == due or (own == 1 and array.ndim > 1) for own, due in lengths):
+        raise InputError(f"{name} has shape {array.shape}, which does not fit {shape}.")
+    padded = array.reshape(array.shape + (1,) * (len(shape) - array.ndim))
+    return array.__array_namespace__().broadcast_to(padded, shape)
 
 
 def own(array: np.ndarray, dtype: Any) -> np.ndarray:
@@ -55,12 +57,36 @@ def own(array: np.ndarray, dtype: Any) -> np.ndarray:
     return copy
 
 
-def flags(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """`value` as a new boolean array of `shape`."""
-    array = numbers(name, value, shape)
-    if array.dtype != bool and not ((array == 0) | (array == 1)).all():
-        raise InputError(f"{name} must hold only true and false.")
-    return own(array, bool)
+def mask(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+    """`value` as a boolean array of `shape`. Ones and zeros that could be numbers of states or actions are refused."""
+    given = numbers(name, value)
+    if given.dtype != bool:
+        spelled_out = given.ndim == len(shape) > 2 or (given.ndim > 0 and given.shape == shape[: given.ndim])
+        if not spelled_out or not (isinstance(given, jax.core.Tracer) or ((given == 0) | (given == 1)).all()):
+            raise InputError(f"{name} must be a mask of true and false that fits {shape}, not a list of numbers.")
+    return numbers(name, given if given.dtype == bool else given != 0, shape)
+
+
+def legal_mask(value: Any, shape: tuple[int, ...]) -> Any:
+    """The legal actions, [S, A]."""
+    if numbers("legal", value).ndim == 1:
+        raise InputError(f"legal must be a mask with a row for each state and a column for each action, {shape}.")
+    return mask("legal", value, shape)
+
+
+def state_mask(name: str, value: Any, num_states: int) -> np.ndarray:
+    """Some of the states, as an [S] mask, from such a mask or from their numbers."""
+    given = numbers(name, sorted(value) if isinstance(value, Set) else value)
+    binary = np.isin(given, (0, 1)).all()
+    if given.dtype == bool or (binary and given.shape == (num_states,)):
+        return mask(name, given, (num_states,))
+    if binary and given.ndim == 0:
+        raise InputError(f"{name}={value} is ambiguous. Write [{value}] for that state, or {bool(value)} for all.")
+    if given.ndim > 1 or len(np.unique(given)) < given.size or not np.isin(given, np.arange(num_states)).all():
+        raise InputError(
+            f"{name} must be a mask of all {num_states:,} states, or different states from 0 to {num_states - 1}."
+        )
+    return np.isin(np.arange(num_states), given)
 
 
 def names(kind: str, given: Sequence[str] | None, count: int) -> tuple[str, ...] | None:
@@ -71,6 +97,12 @@ def names(kind: str, given: Sequence[str] | None, count: int) -> tuple[str, ...]
     if len(labels) != count or len(set(labels)) != count:
         raise InputError(f"{kind} must hold {count:,} different names, not {len(set(labels)):,} in {len(labels):,}.")
     return labels
+
+
+def refuse_unused(option: str, value: Any, harmless: Sequence[Any], reason: str) -> None:
+    """Refuse an option that can have no effect, unless its value is `harmless`, as its default is."""
+    if value not in harmless:
+        raise InputError(f"{option}={value!r} has no effect {reason}.")
 
 
 def refuse(bad: Any, values: np.ndarray, place: Place, problem: str) -> None:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxrl_value.errors import InputError, check_count, unknown
-from jaxrl_value.models import checks, convert
+from jaxrl_value.models import checks, convert, matrices
 from jaxrl_value.models.layout import Grid
 
 _STATIC = {"static": True}
@@ -89,7 +89,8 @@ class MDP:
     ) -> "MDP":
         """A model from [S, A, K] arrays. All but `next_state` may leave out trailing axes.
 
-        `legal` is an [S, A] mask; what the arrays hold for an illegal action is ignored.
+        `legal` is an [S, A] mask, and a reward of -inf also makes its action illegal. What the arrays hold for an
+        illegal action is ignored.
         `start` is a state, by number or name, or [S] probabilities.
         """
         next_state = checks.numbers("next_state", next_state)
@@ -104,8 +105,8 @@ class MDP:
             next_state=next_state,
             probability=checks.own(checks.numbers("probability", probability, shape), np.float64),
             reward=checks.own(checks.numbers("reward", reward, shape), np.float64),
-            terminal=checks.flags("terminal", terminal, shape),
-            legal=checks.flags("legal", True if legal is None else legal, shape[:2]),
+            terminal=checks.own(checks.mask("terminal", terminal, shape), bool),
+            legal=checks.own(checks.legal_mask(True if legal is None else legal, shape[:2]), bool),
             start=_start_distribution(start, shape[0], state_names),
             name=name,
             max_steps=max_steps,
@@ -116,24 +117,37 @@ class MDP:
         return _finish(draft)
 
     @classmethod
-    def from_arrays(cls, P: Any, R: Any, *, terminal: Any = False, **options: Any) -> "MDP":
+    def from_arrays(
+        cls, P: Any, R: Any, *, terminal: Any = False, action_first: bool | None = None, **options: Any
+    ) -> "MDP":
         """A model from dense arrays: P is [S, A, S'], and R is [S], [S, A] or [S, A, S'].
 
-        `terminal` marks the states whose entry ends an episode, [S], or the transitions that do, [S, A, S'].
+        `terminal` marks the states whose entry ends an episode, by their numbers or as an [S] mask, or the transitions
+        that do, [S, A, S']. With `action_first`, arrays of three axes are pymdptoolbox's [A, S, S'], or lists of an
+        [S, S'] matrix per action.
         """
-        return cls.from_outcomes(*convert.from_arrays(P, R, terminal), **options)
+        return cls.from_outcomes(*matrices.from_arrays(P, R, terminal, action_first), **options)
 
     @classmethod
-    def from_sparse(cls, P: Any, R: Any, *, terminal: Any = False, **options: Any) -> "MDP":
+    def from_sparse(
+        cls, P: Any, R: Any, *, terminal: Any = False, s_indices: Any = None, a_indices: Any = None, **options: Any
+    ) -> "MDP":
         """A model from SciPy matrices: P is one [S, S'] matrix per action, or one with a row per state × A + action.
 
-        R is [S], [S, A], or sparse like P. `terminal` marks the states whose entry ends an episode, [S].
+        R is [S], [S, A], or laid out like P. `terminal` marks the states whose entry ends an episode, by their numbers
+        or as an [S] mask. With QuantEcon's `s_indices` and `a_indices`, row i of P and entry i of R are those of that
+        state and action, and a pair that is not listed is illegal.
         """
-        return cls.from_outcomes(*convert.from_sparse(P, R, terminal), **options)
+        if s_indices is not None or a_indices is not None:
+            P, R = matrices.spread_pairs(P, R, s_indices, a_indices)
+        return cls.from_outcomes(*matrices.from_sparse(P, R, terminal), **options)
 
     @classmethod
     def from_function(cls, step: Callable[..., Any], num_states: int, num_actions: int, **options: Any) -> "MDP":
-        """A model from `step(state, action) -> (next_state, probability, reward, terminal)`, each [K], in JAX."""
+        """A model from `step(state, action) -> (next_state, probability, reward, terminal)`, each [K], in JAX.
+
+        It runs in float64, whatever your JAX settings are.
+        """
         return cls.from_outcomes(*convert.from_function(step, num_states, num_actions), **options)
 
     @classmethod
@@ -159,13 +173,17 @@ class MDP:
 
 def _finish(draft: MDP) -> MDP:
     """Check a model whose arrays are our own copies, and make its illegal actions harmless."""
+    barred, possible = np.isneginf(draft.reward), draft.probability > 0
+    if barred.any():  # as padding beside real outcomes, it bars nothing
+        draft.legal[(barred & (possible | ~possible.any(-1, keepdims=True))).any(-1)] = False
+        draft.reward[barred] = 0
     checks.refuse(~draft.legal.any(axis=1), draft.start, draft.place, "it has no legal action")
     illegal = np.nonzero(~draft.legal)
     draft.probability[illegal] = np.arange(draft.probability.shape[2]) == 0
     draft.reward[illegal], draft.terminal[illegal] = 0, False
     checks.normalize(draft.probability, draft.place)
     checks.check_rewards(draft.reward, draft.place)
-    next_state = checks.successors(draft.next_state, (draft.probability > 0) & draft.legal[..., None], draft.place)
+    next_state = checks.successors(draft.next_state, possible & draft.legal[..., None], draft.place)
     next_state[illegal] = illegal[0][:, None]
     return draft.replace(next_state=next_state)
 
