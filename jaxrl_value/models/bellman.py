@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxrl_value.models.convert import Outcomes
+from jaxrl_value.models.precision import Roundoff, is_traced
 
 Array = Any  # of NumPy or JAX
 UNROLL = 16  # axes up to this length are reduced slice by slice, which is several times faster
@@ -24,6 +25,7 @@ class Problem(NamedTuple):
     reward: Array  # [S, A] expected reward; -inf where illegal
     noise: Array  # the most that any reward is off by, beyond its relative rounding; inf if one is not finite
     discounts: Array  # (least, most) of γ × P(the episode goes on) over states and actions
+    scale: Array  # the size of the largest reward
 
 
 class Estimate(NamedTuple):
@@ -46,31 +48,40 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def while_loop(condition: Callable[[Any], Array], body: Callable[[Any], Any], carry: tuple[Array, ...]) -> Any:
+    """JAX's loop if `carry` starts with a JAX array, and Python's if not."""
+    if isinstance(carry[0], jax.Array):
+        return jax.lax.while_loop(condition, body, carry)
+    while condition(carry):
+        carry = body(carry)
+    return carry
+
+
 def make_problem(outcomes: Outcomes, legal: Array, gamma: Array) -> Problem:
     """The equation of a model, in the precision and the library of its probabilities."""
     next_state, probability, paid, terminal = outcomes
     # Compiled as one, these two would copy the probabilities that they share.
-    reward, noise = _rewards(probability, paid, legal)
+    reward, noise, scale = _rewards(probability, paid, legal)
     discounts = _discounts(probability, terminal, gamma)
-    return Problem(next_state, probability, terminal, gamma, reward, noise, discounts)
+    return Problem(next_state, probability, terminal, gamma, reward, noise, discounts, scale)
 
 
 @compiled
-def _rewards(probability: Array, paid: Array, legal: Array) -> tuple[Array, Array]:
+def _rewards(probability: Array, paid: Array, legal: Array) -> tuple[Array, Array, Array]:
     xp = probability.__array_namespace__()
     gain, loss = paid.max(), -paid.min()
     cancelled = 2 * xp.maximum(xp.minimum(gain, loss), 0)  # within one mean
-    reward = xp.where(legal, _expect(probability, lambda paid: paid, paid), -np.inf)
-    return reward, xp.where(xp.isfinite(gain + loss), _unit(probability) * cancelled, np.inf)
+    reward = xp.where(legal, expect(probability, lambda paid: paid, paid), -np.inf)
+    return reward, xp.where(xp.isfinite(gain + loss), _unit(probability) * cancelled, np.inf), xp.maximum(gain, loss)
 
 
 @compiled
 def _discounts(probability: Array, terminal: Array, gamma: Array) -> tuple[Array, Array]:
-    going_on = _expect(probability, operator.invert, terminal)
+    going_on = expect(probability, operator.invert, terminal)
     return gamma * going_on.min() * (1 - _unit(probability)), gamma * going_on.max() * (1 + _unit(probability))
 
 
-def _expect(probability: Array, quantity: Callable[..., Array], *tables: Array) -> Array:
+def expect(probability: Array, quantity: Callable[..., Array], *tables: Array) -> Array:
     """The mean of `quantity(*tables)` over the outcomes, [S, A]."""
     if probability.shape[-1] > UNROLL:
         return (probability * quantity(*tables)).sum(-1)
@@ -85,6 +96,13 @@ def best(q: Array) -> Array:
     return functools.reduce(q.__array_namespace__().maximum, (q[:, action] for action in range(q.shape[-1])))
 
 
+def count(mask: Array) -> Array:
+    """The true entries in each row."""
+    if mask.shape[-1] > UNROLL:
+        return mask.sum(-1)
+    return functools.reduce(operator.add, (mask[:, action].astype(np.int8) for action in range(mask.shape[-1])))
+
+
 def action_values(problem: Problem, v: Array) -> Array:
     """q(s, a) = r(s, a) + γ Σ p(s' | s, a) v(s')."""
     xp = v.__array_namespace__()
@@ -93,7 +111,10 @@ def action_values(problem: Problem, v: Array) -> Array:
         return xp.where(terminal, 0, xp.take(v, next_state, mode="clip"))
 
     endings = () if problem.terminal is None else (problem.terminal,)
-    return problem.reward + problem.gamma * _expect(problem.probability, ahead, problem.next_state, *endings)
+    return problem.reward + problem.gamma * expect(problem.probability, ahead, problem.next_state, *endings)
+
+
+compiled_action_values = compiled(action_values)
 
 
 def backup(problem: Problem, v: Array) -> Array:
@@ -117,6 +138,14 @@ def first_best(q: Array) -> Array:
     return policy
 
 
+def without_endings(problem: Problem) -> Problem:
+    """The same equation with probability 0 in place of each ending, whose sweeps have one table fewer to read."""
+    if is_traced(problem.terminal) or np.asarray(problem.terminal).any():
+        xp = problem.probability.__array_namespace__()
+        problem = problem._replace(probability=xp.where(problem.terminal, 0, problem.probability))
+    return problem._replace(terminal=None)
+
+
 def follow(problem: Problem, policy: Array) -> Problem:
     """The problem in which each state has only the action `policy[state]`."""
     xp = policy.__array_namespace__()
@@ -134,6 +163,11 @@ def _unit(probability: Array) -> Array:
     return (probability.shape[-1] + 4) * np.finfo(probability.dtype).eps
 
 
+def relative_error(problem: Problem) -> Array:
+    """The relative error of one expectation in `problem`."""
+    return _unit(problem.probability)
+
+
 def rounding(problem: Problem, *values: Array) -> Array:
     """The most by which rounding moves a backup whose input and output are no larger than `values`.
 
@@ -142,6 +176,21 @@ def rounding(problem: Problem, *values: Array) -> Array:
     xp = problem.reward.__array_namespace__()
     size = functools.reduce(xp.maximum, (abs(value).max() for value in values))
     return 3 * _unit(problem.probability) * size + problem.noise
+
+
+def sensitivity(problem: Problem, paid: Array, v: Array, bound: Array, off: Roundoff) -> Array:
+    """The most by which the solution moves if each probability and each reward in `paid` is `off` by a share of itself.
+
+    Probabilities still sum to 1, so their errors count only as far as the outcomes of one action differ in worth.
+    """
+    xp = v.__array_namespace__()
+    q = action_values(problem, v)
+    worth = paid + problem.gamma * xp.where(problem.terminal, 0, xp.take(v, problem.next_state, mode="clip"))
+    spread = abs(worth - (problem.probability * worth).sum(-1, keepdims=True)) + 2 * bound
+    moved = (problem.probability * (off.probability * spread + off.reward * abs(paid))).sum(-1) / (1 - 2 * sum(off))
+    step = best(xp.where(q + moved + 2 * bound >= best(q)[:, None], moved, 0)).max()
+    contracts = (problem.discounts[1] < 1) & (bound < np.inf)
+    return xp.where(contracts, step / xp.where(contracts, 1 - problem.discounts[1], 1), np.inf)
 
 
 class Enclosure(NamedTuple):

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jaxrl_value.models.bellman import Estimate, Problem, backup, enclose, greedy
+from jaxrl_value.models.bellman import Estimate, Problem, backup, enclose, greedy, without_endings
 from jaxrl_value.models.direct import policy_iteration
 from jaxrl_value.models.iterative import patience, sweep_to
 
@@ -13,8 +13,7 @@ def solve_discounted(problem: Problem, method: str, tol: float, max_iterations: 
     if method == "policy_iteration":
         return _by_policy_iteration(problem, np.zeros(len(problem.reward)), max_iterations)
     budget = patience(problem, method, max_iterations)
-    lean = problem if np.asarray(problem.terminal).any() else problem._replace(terminal=None)
-    swept = jax.device_get(sweep_to(lean, method, tol, budget))
+    swept = jax.device_get(sweep_to(without_endings(problem), method, tol, budget))
     if swept.bound <= tol or swept.iterations < budget or budget == max_iterations:
         return swept
     finished = _by_policy_iteration(problem, swept.v, max_iterations - budget)

@@ -4,6 +4,7 @@ The backup is then no contraction, so the error is proved another way. Once the 
 values that the backup strictly lowers lie above the solution, and values that it strictly raises lie below it.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 
@@ -12,10 +13,11 @@ import numpy as np
 
 from jaxrl_value.errors import InputError
 from jaxrl_value.models import graph
-from jaxrl_value.models.bellman import Estimate, Problem, backup, follow, greedy, rounding
+from jaxrl_value.models.bellman import Estimate, Problem, action_values, backup, follow, greedy, rounding
 from jaxrl_value.models.checks import Place
 from jaxrl_value.models.direct import policy_iteration
 from jaxrl_value.models.iterative import iterate, patience
+from jaxrl_value.models.ties import normalize
 
 _ADVICE = "Use a gamma below 1, or a horizon."
 
@@ -36,7 +38,8 @@ class Episodic:
         self.problem = self.restate(problem)
         legal = np.isfinite(self.problem.reward)
         ends = graph.can_end(self.problem)
-        reaches, self.safe = graph.way_out(self.problem, legal, ends)
+        reaches, safe = graph.way_out(self.problem, legal, ends)
+        self.safe: np.ndarray = safe
         if not reaches.all():
             raise InputError(
                 f"{place(reaches.argmin())}: with gamma=1 its value is unbounded or never settles, "
@@ -101,12 +104,25 @@ class Episodic:
                 f"because it leads to a cycle that gains reward for ever. {_ADVICE}"
             )
 
-    def policy(self, q: np.ndarray, bound: float) -> np.ndarray:
-        """Best actions that also make progress. Bare ties could circle for ever and never collect the value."""
+    def policy(self, q: np.ndarray, method: str, max_iterations: int) -> np.ndarray:
+        """Best actions that also make progress. Bare ties could circle for ever and never collect the value.
+
+        Where rounding could decide what is tied, the values are found again from rewards that have no unit.
+        """
+        gap, slack = q.max(1, keepdims=True) - q, rounding(self.original, q.max(1))
+        if max_iterations > 0 and ((gap > slack) & (gap < 1e5 * slack)).any():
+            problem = normalize(self.original)
+            with contextlib.suppress(InputError):  # their last bits may make a cycle gain that only broke even
+                v, iterations = self._settle(self.restate(problem), np.zeros(len(q)), method, max_iterations)
+                if iterations < max_iterations:
+                    return self._progress(problem, action_values(problem, v[self.root]))
+        return self._progress(self.original, q)
+
+    def _progress(self, problem: Problem, q: np.ndarray) -> np.ndarray:
         v = q.max(1, keepdims=True)
-        margin = 2 * (bound if np.isfinite(bound) else 0) + 8 * rounding(self.original, v)
-        ends = graph.can_end(self.original) | (self.idle & (v <= margin))
-        reaches, policy = graph.way_out(self.original, q >= v - margin, ends)
+        margin = 32 * rounding(problem, v)
+        ends = graph.can_end(problem) | (self.idle & (v <= margin))
+        reaches, policy = graph.way_out(problem, q >= v - margin, ends)
         return np.where(reaches, policy, q.argmax(1)).astype(np.int32)
 
 

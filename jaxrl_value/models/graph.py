@@ -1,10 +1,13 @@
-"""Which states can lead to which. Without a discount, this decides whether values are finite."""
+"""Which states can lead to which. This decides whether undiscounted values are finite, and breaks ties."""
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_value.models.bellman import Problem
+from jaxrl_value.models.bellman import Array, Problem, best, compiled, expect, first_best
+from jaxrl_value.models.precision import is_traced
 
 
 def continuation(problem: Problem) -> Any:
@@ -19,30 +22,75 @@ def continuation(problem: Problem) -> Any:
     return matrix
 
 
-def can_end(problem: Problem) -> np.ndarray:
+def can_end(problem: Problem) -> Array:
     """Which actions may end the episode, [S, A]."""
-    return (problem.terminal & (problem.probability > 0)).any(-1)
+    return expect(problem.probability, lambda ends: ends, problem.terminal) > 0
 
 
-def _state_graph(steps: Any, allowed: np.ndarray) -> Any:
+@compiled
+def _links(problem: Problem, allowed: Array) -> Array:
+    """The outcomes by which `allowed` actions may go on, [S, A, K]."""
+    return allowed[..., None] & ~problem.terminal & (problem.probability > 0)
+
+
+def _state_graph(problem: Problem, allowed: Array) -> Any:
     """The [S, S] matrix of where the `allowed` actions may lead."""
     from scipy import sparse
 
-    pair = np.flatnonzero(allowed)
-    shape = len(allowed), allowed.size
-    return sparse.csr_array((np.ones(len(pair)), (pair // allowed.shape[1], pair)), shape) @ steps
+    links, size = np.asarray(_links(problem, allowed)), len(allowed)
+    rows = np.arange(0, links.size + 1, links.size // size, dtype=np.int32)
+    matrix = sparse.csr_array((links.flatten(), np.asarray(problem.next_state).flatten(), rows), (size, size))
+    matrix.eliminate_zeros()
+    matrix.sum_duplicates()
+    return matrix
 
 
-def way_out(problem: Problem, allowed: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each state, whether `allowed` actions can lead to one that `ends`, and the one likeliest to get nearer."""
+def way_out(problem: Problem, allowed: Array, ends: Array) -> tuple[Array, Array]:
+    """For each state, whether `allowed` actions can lead to one that `ends`, and the one that gets nearest on average.
+
+    A state that has no way out gets its first allowed action.
+    """
+    ends = ends & allowed
+    distance = (_distance_by_sweeps if is_traced(allowed) else _distance_by_search)(problem, allowed, ends)
+    return distance < np.inf, _approach(problem, allowed, ends, distance)
+
+
+def _distance_by_search(problem: Problem, allowed: Array, ends: Array) -> np.ndarray:
+    """The fewest steps from each state to one that has an action in `ends`."""
     from scipy.sparse import csgraph
 
-    ends = ends & allowed
-    backward = _state_graph(continuation(problem), allowed).T.tocsr()
-    distance = csgraph.dijkstra(backward, indices=np.flatnonzero(ends.any(1)), unweighted=True, min_only=True)
-    nearer = problem.terminal | (distance[problem.next_state] < distance[:, None, None])
-    progress = (problem.probability * nearer).sum(-1) + ends
-    return np.isfinite(distance), np.where(allowed, progress, -1).argmax(1).astype(np.int32)
+    backward, last = _state_graph(problem, allowed).T.tocsr(), np.flatnonzero(np.asarray(ends).any(1))
+    return csgraph.dijkstra(backward, indices=last, unweighted=True, min_only=True)
+
+
+def _distance_by_sweeps(problem: Problem, allowed: Array, ends: Array) -> Array:
+    """The same under jit, at one sweep for each step of the longest distance."""
+    links = _links(problem, allowed)
+
+    def relax(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        before = carry[0]
+        after = jnp.minimum(before, 1 + jnp.where(links, before[problem.next_state], np.inf).min((1, 2)))
+        return after, (after < before).any()
+
+    return jax.lax.while_loop(lambda carry: carry[1], relax, (jnp.where(ends.any(1), 0.0, np.inf), True))[0]
+
+
+@compiled
+def _approach(problem: Problem, allowed: Array, ends: Array, distance: Array) -> Array:
+    """Of the actions that may get nearer, the one with the least expected distance. A dead end counts as furthest."""
+    xp = distance.__array_namespace__()
+    furthest = 2 * xp.where(distance < np.inf, distance, 0).max() + 2
+
+    def ahead(next_state: Array, terminal: Array) -> Array:
+        return xp.where(terminal, furthest, xp.minimum(xp.take(distance, next_state, mode="clip"), furthest))
+
+    def mean(quantity: Any) -> Array:
+        return expect(problem.probability, quantity, problem.next_state, problem.terminal)
+
+    nearer = mean(lambda *outcome: ahead(*outcome) < distance[:, None]) > 0
+    arrival = xp.where(ends, (furthest + 1) * mean(lambda _, terminal: terminal), 0)
+    merit = xp.where(allowed & (ends | nearer), arrival - mean(ahead), -np.inf)
+    return first_best(xp.where(distance[:, None] < np.inf, merit >= best(merit)[:, None] - 1e-9 * furthest, allowed))
 
 
 def endless(problem: Problem, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -57,7 +105,7 @@ def endless(problem: Problem, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarr
     inbound = steps.T.tocsr()
     circling = allowed & ~can_end(problem)
     while True:
-        _, label = csgraph.connected_components(_state_graph(steps, circling), connection="strong")
+        _, label = csgraph.connected_components(_state_graph(problem, circling), connection="strong")
         leaving = pair[circling.ravel()[pair] & (label[pair // allowed.shape[1]] != label[successor])]
         if not len(leaving):
             return circling, label

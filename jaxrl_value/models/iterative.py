@@ -82,7 +82,7 @@ def iterate(problem: Problem, v: Array | None, tol: Array, max_iterations: Array
         progress, v = _by_blocks(problem, goal, progress)
     elif choices:  # the very first policies are too poor to be worth following
         pairs = goal.pairs(progress, 1)
-        progress, v = progress._replace(iterations=2 * pairs), _sweep(problem, v, pairs)
+        progress, v = progress._replace(iterations=2 * pairs), sweep(problem, v, pairs)
     if choices:
         progress = _by_policies(problem, goal, progress, v)
     progress = _by_values(problem, goal, progress)
@@ -94,7 +94,7 @@ def _by_values(problem: Problem, goal: Goal, progress: Progress) -> Progress:
 
     def one_round(before: Progress) -> Progress:
         pairs = goal.pairs(before, jnp.minimum(before.iterations // 8, MOST_PAIRS))
-        return _measure(problem, _sweep(problem, before.v, pairs), before.iterations + 2 * pairs)
+        return _measure(problem, sweep(problem, before.v, pairs), before.iterations + 2 * pairs)
 
     return jax.lax.while_loop(goal.ahead, one_round, progress)
 
@@ -113,7 +113,7 @@ def _by_policies(problem: Problem, goal: Goal, progress: Progress, v: Array) -> 
         # With few actions, several full sweeps improve the policy for the cost of setting one up to be followed.
         far = after.error.bound * (after.error.bound / before.error.bound) ** 4 > goal.tol
         full = jnp.where(far & goal.ahead(after), goal.pairs(after, MOST_PAIRS // 2 // problem.reward.shape[1]), 0)
-        v = _sweep(problem, _sweep(chain, after.v, pairs), full)
+        v = sweep(problem, sweep(chain, after.v, pairs), full)
         return after._replace(iterations=after.iterations + 2 * full), v, misses
 
     carry = progress, v, jnp.int32(0)
@@ -148,7 +148,7 @@ def _apart(step: Callable[[Problem, Array], Array], problem: Problem, v: Array) 
     return jax.lax.cond(problem.next_state[0, 0, 0] >= 0, step, lambda *_: jnp.zeros_like(result), problem, v)
 
 
-def _sweep(problem: Problem, v: Array, pairs: Array) -> Array:
+def sweep(problem: Problem, v: Array, pairs: Array) -> Array:
     """Twice `pairs` backups. Two at a time swap their buffers, where one alone would be copied back."""
     return jax.lax.fori_loop(0, pairs, lambda _, v: _apart(backup, problem, _apart(backup, problem, v)), v)
 

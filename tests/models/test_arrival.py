@@ -1,0 +1,95 @@
+"""The policy is as good as the values, where they are far below the tolerance and at any scale of reward."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxrl_value.models import MDP, make_model, solve, ties
+from tests.models import exact
+
+METHODS = ("auto", "value_iteration", "policy_iteration", "modified_policy_iteration")
+SPARSE = {"step_reward": 0, "goal_reward": 1}
+each_payment = pytest.mark.parametrize("rewards", [SPARSE, {"step_reward": -3}], ids=["goal pays", "steps cost"])
+
+
+def field(height, width, **options):
+    """Open floor with its goal at the bottom left, where the first actions, up and right, never lead."""
+    return make_model("Gridworld", desc=["." * width] * (height - 1) + ["G".ljust(width, ".")], **options)
+
+
+def assert_takes_shortest_paths(mdp, policy):
+    height, width = mdp.grid.shape
+    row, column = np.divmod(np.arange(mdp.num_states), width)
+    distance = height - 1 - row + column
+    aimed_at = mdp.next_state[np.arange(mdp.num_states), np.asarray(policy), mdp.next_state.shape[2] // 2]
+    assert_array_equal(distance[aimed_at], np.maximum(distance - 1, 0))
+
+
+@each_payment
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_arrives(rewards, method):
+    mdp = field(12, 90, **rewards)
+    assert_takes_shortest_paths(mdp, solve(mdp, 0.6, method=method).policy)
+
+
+@each_payment
+@pytest.mark.parametrize("options", [{}, {"horizon": 700}])
+def test_a_slippery_corridor_whose_values_underflow(rewards, options):
+    mdp = field(1, 600, slip=0.3, **rewards)
+    assert_takes_shortest_paths(mdp, solve(mdp, 0.125, **options).policy)
+
+
+def test_under_jit_with_underflow_and_without_discount():
+    mdp, policy = field(2, 400, **SPARSE), jax.jit(lambda mdp, gamma: solve(mdp, gamma).policy)
+    assert_takes_shortest_paths(mdp, policy(mdp, 0.1))
+    assert_takes_shortest_paths(mdp, policy(mdp, 1.0))
+    assert_takes_shortest_paths(mdp, policy(field(2, 400), 0.5))
+
+
+@each_payment
+def test_a_large_model_with_a_loose_tolerance(rewards, monkeypatch):
+    monkeypatch.setattr(ties, "LARGE", 0)
+    mdp = field(12, 90, **rewards)
+    assert_takes_shortest_paths(mdp, solve(mdp, 0.6, tol=0.01).policy)
+
+
+@pytest.mark.parametrize(("step", "at_goal"), [(0, 1), (-1, 0)])
+def test_a_goal_that_absorbs_instead_of_ending(step, at_goal):
+    here = np.arange(300)
+    next_state = np.where(here[:, None] == 299, 299, np.maximum(here[:, None] + [-1, 0, 1], 0))
+    mdp = MDP.from_outcomes(next_state[..., None], 1, np.where(here == 299, at_goal, step))
+    assert (solve(mdp, 0.05).policy[:-1] == 2).all()
+
+
+def test_far_from_the_goal_it_still_weighs_risk_against_distance():
+    cells = np.where(np.random.default_rng(3).random((6, 120)) < 0.08, "H", ".")
+    cells[0, 0] = "G"
+    mdp = make_model("Gridworld", desc=cells, slip=0.3, hole_reward=0, **SPARSE)
+    v = np.zeros(mdp.num_states)
+    for _ in range(600):  # from zero, sums of positive terms keep their relative precision
+        q = (mdp.probability * (mdp.reward + 0.7 * v[mdp.next_state] * ~mdp.terminal)).sum(-1)
+        v = q.max(1)
+    assert 0 < v[v > 0].min() < 1e-20
+    assert_allclose(q[np.arange(len(q)), solve(mdp, 0.7).policy], v, rtol=1e-9)
+
+
+@each_payment
+@pytest.mark.parametrize("options", [{"gamma": 0.8}, {"gamma": 0.8, "horizon": 200}, {"gamma": 1}])
+def test_the_unit_of_reward_changes_no_action(rewards, options):
+    mdp = field(35, 35, slip=0.1, **rewards)
+    expected = solve(mdp, **options)
+    for scale in 3e-10, 7e8:
+        scaled = solve(mdp.replace(reward=scale * mdp.reward), **options)
+        assert_array_equal(scaled.policy, expected.policy)
+        assert_allclose(scaled.v / scale, expected.v, atol=2e-6)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_policy_is_optimal_even_if_the_tolerance_exceeds_every_value(seed):
+    rng, shape = np.random.default_rng(seed), (4, 3, 2)
+    reward = rng.integers(-2, 3, shape) * 10.0 ** rng.integers(-12, 2)
+    legal = (rng.random(shape[:2]) < 0.8) | [False, True, False]
+    mdp = MDP.from_outcomes(rng.integers(4, size=shape), 0.5, reward, rng.random(shape) < 0.1, legal=legal)
+    policy = solve(mdp, 0.875, tol=1000, method=METHODS[seed % 4]).policy
+    assert_allclose(*np.array([exact.policy_values(mdp, 0.875, policy), exact.optimal_values(mdp, 0.875)], float))

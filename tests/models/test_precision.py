@@ -1,0 +1,91 @@
+"""The error bound covers the model as it was written, whatever float32 did to it on the way."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxrl_value.errors import InputError
+from jaxrl_value.models import MDP, evaluate_policy, make_model, precision, solve
+from tests.models import exact
+
+GAMMA = 1 - 2**-11  # the same in float32
+MODELS = [make_model("RandomMDP", num_states=4, num_actions=2, num_outcomes=3, seed=seed) for seed in range(5)]
+
+
+def test_a_function_is_tabulated_in_float64():
+    def step(state, action):
+        return (state + jnp.arange(2)) % 3, jnp.array([0.3, 0.7]), state / 7 + 0.1 * action, False
+
+    mdp = MDP.from_function(step, 3, 2)
+    assert_allclose(mdp.reward[..., 0], np.arange(3)[:, None] / 7 + [0, 0.1], rtol=1e-15)
+    assert_allclose(mdp.probability[2, 1], [0.3, 0.7], rtol=1e-15)
+    assert jnp.zeros(1).dtype == jnp.float32
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda state, action: (jax.lax.select(action > 0, state, jnp.int32(0)), 1, 0.5, False),
+        lambda state, action: (
+            state * action,
+            1,
+            jax.lax.cond(action > 0, lambda: jnp.float32(0.5), lambda: jnp.ones(()) / 2),
+            False,
+        ),
+        lambda state, action: (state * action, jnp.array([0.5, 0.5]), 0.5, False),
+    ],
+)
+def test_functions_that_name_32_bit_types_or_one_successor(step):
+    mdp = MDP.from_function(step, 2, 2)
+    assert mdp.next_state[..., 0].tolist() == [[0, 0], [0, 1]] and (mdp.reward == 0.5).all()
+
+
+def test_models_through_jit_and_vmap():
+    results = jax.jit(jax.vmap(lambda mdp: solve(mdp, GAMMA)))(jax.tree.map(lambda *parts: np.stack(parts), *MODELS))
+    assert results.converged.all()
+    for mdp, v, bound in zip(MODELS, results.v, results.error_bound.tolist(), strict=True):
+        assert exact.error(v, exact.optimal_values(mdp, GAMMA)) <= bound < 1e-3
+
+
+def test_a_model_that_was_put_on_the_device():
+    for mdp in MODELS:
+        moved = jax.device_put(mdp)
+        result = solve(moved, GAMMA)
+        assert exact.error(result.v, exact.optimal_values(mdp, GAMMA)) <= result.error_bound < 1e-3
+        assert result.converged and not solve(moved, GAMMA, tol=1e-6).converged
+        short = solve(moved, 1, horizon=30)
+        assert abs(short.v - solve(mdp, 1, horizon=30).v).max() <= short.error_bound < 1e-3
+
+
+def test_a_traced_float32_policy():
+    mdp, policy = MODELS[0], np.tile([0.1, 0.9], (4, 1))
+    chances = mdp.probability * policy[..., None]
+    mixed = MDP.from_outcomes(*(table.reshape(4, 1, 6) for table in (mdp.next_state, chances, mdp.reward)))
+    result = jax.jit(lambda policy: evaluate_policy(mdp, policy, GAMMA))(policy)
+    assert exact.error(result.v, exact.policy_values(mixed, GAMMA, [0] * 4)) <= float(result.error_bound) < 1e-3
+
+
+def test_replaced_probabilities_are_rescaled_or_refused():
+    mdp = MODELS[1]
+    result = solve(mdp.replace(probability=mdp.probability * (1 - 2**-20)), GAMMA)
+    assert exact.error(result.v, exact.optimal_values(mdp, GAMMA)) <= result.error_bound <= 1e-6
+    with pytest.raises(InputError, match=r"State 0, action 0: the probabilities sum to 0\.5"):
+        solve(mdp.replace(probability=mdp.probability / 2))
+
+
+def test_a_device_without_float64_leaves_the_work_to_the_host(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    with precision.float64():
+        assert jax.config.jax_default_device.platform == "cpu"
+    mdp = MODELS[2]
+    by_gamma = jax.vmap(lambda gamma: solve(mdp, gamma))
+    gammas = np.float32([0.5, GAMMA])
+    program = str(jax.make_jaxpr(by_gamma)(gammas))
+    assert "pure_callback" in program and "f64" not in program
+    results = jax.jit(by_gamma)(gammas)
+    assert exact.error(results.v[1], exact.optimal_values(mdp, GAMMA)) <= float(results.error_bound[1]) < 1e-3
+    assert_array_equal(results.policy[0], solve(mdp, 0.5).policy)
+    uniform = jax.jit(lambda mdp: evaluate_policy(mdp, "uniform", 0.0))(mdp)
+    assert_allclose(uniform.v, mdp.reward.mean((1, 2)), rtol=1e-6)
