@@ -21,7 +21,7 @@ METHOD_HELP = (
 
 def solve(
     source: Annotated[
-        str, typer.Argument(metavar="ENV_OR_FILE", help="A finite environment, a .csv of transitions or a .txt map.")
+        str, typer.Argument(metavar="ENV_OR_FILE", help="A finite environment, a table of transitions or a map.")
     ],
     gamma: Annotated[float, typer.Option(help="The discount, from 0 to 1.")] = 0.99,
     policy: Annotated[str, typer.Option(help="The policy whose values you want: optimal or uniform.")] = "optimal",

@@ -1,9 +1,7 @@
 """Reading a model from a table of transitions, as spreadsheets save it."""
 
 import collections
-import csv
-import io
-import re
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,24 +11,12 @@ import numpy as np
 from jaxrl_value.errors import InputError, unknown
 from jaxrl_value.models.checks import MAX_REWARD, SUM_TOLERANCE
 from jaxrl_value.models.convert import Outcomes, listed_pairs, pad
+from jaxrl_value.models.csv_header import REQUIRED, check_header, likeliest_header, records
+from jaxrl_value.models.csv_numbers import check_unambiguous, decimal_mark, read_number
 from jaxrl_value.models.text_map import read_text
 
-REQUIRED = ("state", "action", "next_state", "probability", "reward")
-SPELLINGS = {  # of headings, once they are in lower case with only letters left
-    "state": ("state", "from"),
-    "action": ("action",),
-    "next_state": ("nextstate", "next", "to"),
-    "probability": ("probability", "prob", "p"),
-    "reward": ("reward", "r"),
-    "terminal": ("terminal", "terminated", "done"),
-    "note": ("note", "notes", "comment", "comments", "description", ""),
-}
-COLUMNS = {spelling: column for column, spellings in SPELLINGS.items() for spelling in spellings}
-FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "x"), True)
-FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0", ""), False)
-TITLE_LINES = 50  # that may stand above the header
-_PLAIN = str.maketrans("−,", "-.", "\u00a0\u202f")  # the spaces are those that group thousands
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
+FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0", "x"), True)
+FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "0,0", ""), False)
 
 
 class Transition(NamedTuple):
@@ -52,56 +38,24 @@ def read_transitions(path: Path) -> tuple[Outcomes, dict[str, Any]]:
         raise InputError(f"{path}: {error}") from None
 
 
-def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The line number and cells of each row that is neither empty nor a comment."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells) and not (cells[0].startswith("# ") or (cells[0].startswith("#") and not any(cells[1:]))):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise InputError(f"Line {reader.line_num}: {error}. Is a quote left open?") from None
-
-
-def _column(heading: str) -> str | None:
-    return COLUMNS.get("".join(filter(str.isalpha, heading.lower())))
-
-
-def _find_header(text: str) -> tuple[str, int, list[str]]:
-    """The delimiter, line and cells of the row that names the most columns."""
-    top = "\n".join(text.split("\n", TITLE_LINES)[:TITLE_LINES])
-    rows = [(delimiter, *record) for delimiter in ",;\t|" for record in _records(top, delimiter)]
-    delimiter, line, cells = max(rows, key=lambda row: len({*map(_column, row[2])} & {*REQUIRED}), default=(",", 1, []))
-    columns = [_column(cell) for cell in cells]
-    if missing := [column for column in REQUIRED if column not in columns]:
-        raise InputError(f"Line {line}: the header lacks {', '.join(missing)}. It needs {', '.join(REQUIRED)}.")
-    for column in (*REQUIRED, "terminal"):
-        if columns.count(column) > 1:
-            raise InputError(f"Line {line}: two columns hold the {column}.")
-    if None in columns and "terminal" not in columns:  # ignoring a column of endings would give wrong values
-        raise InputError(
-            f"Line {line}: unknown column {cells[columns.index(None)]!r}. Name it terminal if it marks the "
-            "transitions that end an episode, or note to have it ignored."
-        )
-    return delimiter, line, cells
-
-
 def _transitions(text: str) -> Iterator[Transition]:
-    delimiter, header_line, header = _find_header(text)
-    columns = [_column(heading) for heading in header]
-    for line, cells in _records(text, delimiter):
-        if line <= header_line or cells == header:
-            continue
+    header = likeliest_header(text)
+    delimiter, columns = header.delimiter, header.columns
+    body = {line: cells for line, cells in records(text, delimiter) if line > header.line and cells != header.cells}
+    check_header(header, list(body.values()))
+    rows = {line: dict(zip(columns, cells, strict=False)) for line, cells in body.items()}
+    probabilities, rewards = ([row.get(column, "") for row in rows.values()] for column in ("probability", "reward"))
+    mark = decimal_mark(probabilities, rewards, delimiter)
+    for line, row in rows.items():
         try:
-            if any(cells[len(columns) :]):
+            if any(body[line][len(columns) :]):
                 raise InputError(f"there are more cells than headings. Is a {delimiter!r} in a cell without quotes?")
-            yield _transition(line, dict(zip(columns, cells, strict=False)), delimiter)
+            yield _transition(line, row, mark)
         except InputError as error:
             raise InputError(f"Line {line}: {error}") from None
 
 
-def _transition(line: int, row: dict[str | None, str], delimiter: str) -> Transition:
+def _transition(line: int, row: dict[str | None, str], mark: str | None) -> Transition:
     terminal = FLAGS.get(row.get("terminal", "").lower())
     if terminal is None:
         raise InputError(f"terminal must be true or false, not {row['terminal']!r}.")
@@ -110,25 +64,13 @@ def _transition(line: int, row: dict[str | None, str], delimiter: str) -> Transi
     for column in REQUIRED:
         if not row.get(column):
             raise InputError(f"the {column} is empty.")
-    probability = _number("probability", row["probability"], 0, 1)
-    grouped = _GROUPED.fullmatch(row["reward"])
-    if grouped and (grouped[1] == "," or delimiter == ";"):
-        whole, fraction = row["reward"].split(grouped[1])
-        raise InputError(f"the reward {row['reward']!r} is ambiguous. Write {whole}{fraction} or {whole}.{fraction}0.")
-    reward = _number("reward", row["reward"], -MAX_REWARD, MAX_REWARD)
+    check_unambiguous("reward", row["reward"], mark)
+    probability, reward = (read_number(column, row[column]) for column in ("probability", "reward"))
+    if not 0 <= probability <= 1 + SUM_TOLERANCE:
+        raise InputError(f"the probability {row['probability']!r} is not a number from 0 to 1.")
+    if not abs(reward) <= MAX_REWARD and reward != -math.inf:
+        raise InputError(f"the reward {row['reward']!r} is not a number within ±{MAX_REWARD:g}, or -inf.")
     return Transition(line, row["state"], row["action"], row["next_state"], probability, reward, terminal)
-
-
-def _number(column: str, cell: str, low: float, high: float) -> float:
-    """A number such as 0.25, 0,25, 25% or 1/4."""
-    numerator, slash, denominator = cell.translate(_PLAIN).removesuffix("%").partition("/")
-    try:
-        value = float(numerator) / (float(denominator) if slash else 1) / (100 if cell.endswith("%") else 1)
-    except (ValueError, ZeroDivisionError):
-        raise InputError(f"the {column} {cell!r} is not a plain number, such as 0.25, 25% or 1/4.") from None
-    if not low <= value <= high:
-        raise InputError(f"the {column} {cell!r} is not a number from {low:g} to {high:g}.")
-    return value
 
 
 def _numbering(names: list[str]) -> dict[str, int]:
@@ -154,7 +96,7 @@ def _check_sums(rows: list[Transition]) -> None:
         groups[row.state, row.action].append(row)
     for (state, action), group in groups.items():
         total = sum(row.probability for row in group)
-        if abs(total - 1) > SUM_TOLERANCE:
+        if abs(total - 1) > SUM_TOLERANCE and any(row.reward > -math.inf for row in group):
             lines = ", ".join(str(row.line) for row in group[:10]) + ", ..." * (len(group) > 10)
             raise InputError(
                 f"Line{'s' * (len(group) > 1)} {lines}: the probabilities of state {state!r}, action {action!r} "

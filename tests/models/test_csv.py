@@ -44,6 +44,71 @@ def test_spellings_of_one_model(read, text):
     assert solve(read(text), 1).v[0] == pytest.approx(1.5)
 
 
+@pytest.mark.parametrize(
+    "header",
+    [
+        "idstatefrom,idaction,idstateto,probability,reward,done",
+        "s,a,s',p,r,is_terminal",
+        "From State,Action,To State,Prob.,Reward (EUR),Terminated",
+        "s_t,a_t,s_t+1,P(s'|s a),r_t,done",
+        "source,action,target,chance,payoff,terminal",
+        "state,action,next_state,probability,reward,terminal,source",
+    ],
+)
+def test_common_headers(read, header):
+    assert_allclose(solve(read(header + "\n0,0,1,1,3,0\n1,0,0,1,4,1\n"), 1).v, [7, 4])
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "half", "cell", "reward"),
+    [
+        (",", "1/2", "2.125", 2.125),
+        (";", "0.5", "2.125", 2.125),
+        ("\t", "0,5", "2,125", 2.125),
+        ("|", "0,5", "2.125,5", 2125.5),
+        (";", "0.5", "-2,125,000", -2125000),
+        (";", "0,5", "2 125", 2125),
+        (",", "0.5", "(12.5)", -12.5),
+        (",", "0.5", "12-", -12),
+        ("\t", "0,5", "2.125", None),
+        ("\t", "50%", "2.125", None),
+        (",", '"0,5"', "−2.125", None),
+        ("|", "0.5", "2,125", None),
+    ],
+)
+def test_a_mark_before_three_digits_is_a_decimal_only_if_the_file_shows_it(read, delimiter, half, cell, reward):
+    text = HEADER.replace(",", delimiter) + (delimiter.join(["a", "x", "a", half, cell]) + "\n") * 2
+    if reward is None:
+        with pytest.raises(InputError, match=r"Line 2: the reward .* is ambiguous"):
+            read(text)
+    else:
+        assert (read(text).reward == reward).all()
+
+
+def test_columns_without_a_heading(read):
+    assert solve(read(",s,a,next,p,r,\n0,a,x,b,1,1,\n1,b,x,b,1,0,\n"), 1).v[0] == 1  # row numbers, and nothing
+    for text in "s,a,next,p,r,\na,x,a,1,1,yes\n", "?,s,a,next,p,r\n0,a,x,a,1,1\n0,a,y,a,1,1\n1,a,z,a,1,1\n":
+        with pytest.raises(InputError, match=r"column \d has no heading"):
+            read(text)
+
+
+def test_minus_infinity_bars_an_action(read):
+    assert read(HEADER + "a,x,a,1,1\na,y,a,0,-Inf\n").legal.tolist() == [[True, False]]
+
+
+def test_file_types(tmp_path):
+    table = tmp_path / "saved.TXT"
+    table.write_text((HEADER + "a,x,b,1,2\nb,x,a,1,3,yes\n").replace(",", "\t"))
+    mdp = make_model(table, start="b")
+    assert mdp.start @ solve(mdp, 1).v == 3
+    for name in "model.json", "model.npz", "model.xlsx", "model":
+        (tmp_path / name).touch()
+        with pytest.raises(InputError, match=r"\(\.csv, \.tsv or \.txt\)"):
+            make_model(tmp_path / name)
+    with pytest.raises(InputError, match=r"Did you mean 'Gridworld-3\.5'"):
+        make_model("Gridworld-3.6")
+
+
 def test_numbered_states_keep_their_numbers(read):
     mdp = read(HEADER + "10,x,2,1,0\n2,x,10,1,0\n")
     assert mdp.state_names == ("2", "10") and mdp.start.tolist() == [0, 1]

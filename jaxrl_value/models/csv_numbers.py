@@ -1,0 +1,51 @@
+"""Numbers as people and spreadsheets write them, with a decimal point or a decimal comma."""
+
+import re
+from collections.abc import Iterable
+
+from jaxrl_value.errors import InputError
+
+_PLAIN = str.maketrans("−", "-", "\u00a0\u202f")  # the spaces are those that group thousands
+_ACCOUNTING = re.compile(r"^\((\d.*)\)$|^(\d.*)-$")  # a loss of 400 as (400) or 400-
+_ONE_GROUP = re.compile(r"([-+]?[1-9]\d{0,2})([.,])(\d{3})")  # thousands, or three decimals
+_GROUPS = re.compile(r"[-+]?[1-9]\d{0,2}([.,' ’])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
+
+
+def _terms(cell: str) -> list[str]:
+    """The numerator, and the denominator if there is one."""
+    signed = _ACCOUNTING.sub(r"-\1\2", cell.translate(_PLAIN))
+    return [term.strip() for term in signed.removesuffix("%").split("/", 1)]
+
+
+def _ungrouped(term: str) -> str:
+    """`term` without the marks that can only group thousands."""
+    groups = _GROUPS.fullmatch(term)
+    return term.replace(groups[1], "") if groups and not _ONE_GROUP.fullmatch(term) else term
+
+
+def decimal_mark(probabilities: Iterable[str], rewards: Iterable[str], delimiter: str) -> str | None:
+    """The one decimal mark that a file's numbers show, if any. Where none shows, commas between cells imply a point."""
+    telling = [term for cell in rewards for term in _terms(cell) if not _ONE_GROUP.fullmatch(term)]
+    shown = "".join(map(_ungrouped, [*probabilities, *telling]))
+    marks = [mark for mark in ".," if mark in shown] or ["."] * (delimiter == ",")
+    return marks[0] if len(marks) == 1 else None
+
+
+def check_unambiguous(column: str, cell: str, mark: str | None) -> None:
+    """Refuse a number such as 1.200 unless the file's decimal `mark` is the one in it."""
+    for term in _terms(cell):
+        if (parts := _ONE_GROUP.fullmatch(term)) and parts[2] != mark:
+            whole, fraction = parts[1], parts[3]
+            raise InputError(
+                f"the {column} {cell!r} is ambiguous: {parts[2]!r} may mark thousands or decimals. "
+                f"Write {whole}{fraction} or {whole}{mark or '.'}{fraction}0."
+            )
+
+
+def read_number(column: str, cell: str) -> float:
+    """A number such as 0.25, 0,25, 25%, 1/4 or 1,234.5."""
+    try:
+        numerator, *denominator = (float(_ungrouped(term).replace(",", ".")) for term in _terms(cell))
+        return numerator / (denominator[0] if denominator else 1) / (100 if cell.endswith("%") else 1)
+    except (ValueError, ZeroDivisionError):
+        raise InputError(f"the {column} {cell!r} is not a plain number, such as 0.25, 25% or 1/4.") from None
