@@ -1,12 +1,13 @@
 """Models in which an agent walks over a map."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxrl_value.errors import InputError, check_flag, check_number, unknown
-from jaxrl_value.models.checks import check_size
+from jaxrl_value.models.checks import check_size, refuse_unused
 from jaxrl_value.models.layout import DOWN, LEFT, MOVE_NAMES, RIGHT, UP, WALL, Grid
 from jaxrl_value.models.mdp import MDP
 from jaxrl_value.models.text_map import parse_map
@@ -16,6 +17,9 @@ LAKES = {
     "4x4": "SFFF FHFH FFFH HFFG",
     "8x8": "SFFFFFFF FFFFFFFF FFFHFFFF FFFFFHFF FFFHFFFF FHHFFFHF FHFFHFHF FFFHFFFG",
 }
+# The defaults of options that some maps, or other options, leave without effect.
+STEP_REWARD, GOAL_REWARD, HOLE_REWARD = -1.0, -1.0, -100.0
+SUCCESS_RATE, REWARD_SCHEDULE = 1 / 3, (1, 0, 0)
 
 
 def two_cell() -> MDP:
@@ -44,9 +48,9 @@ def gridworld_4_1() -> MDP:
 def gridworld(
     desc: str | Sequence[str] = ("S...", ".#.H", "....", "H..G"),
     slip: float = 0.0,
-    step_reward: float = -1.0,
-    goal_reward: float = -1.0,
-    hole_reward: float = -100.0,
+    step_reward: float = STEP_REWARD,
+    goal_reward: float = GOAL_REWARD,
+    hole_reward: float = HOLE_REWARD,
 ) -> MDP:
     """A map of floor (. or F), walls (#), starts (S), goals (G) and holes (H).
 
@@ -57,19 +61,26 @@ def gridworld(
     for name, reward in rewards.items():
         check_number(name, reward)
     grid = Grid(parse_map(desc, ".F#SGH"), CLOCKWISE, inert="GH" + WALL)
-    return _walk(grid, [slip / 2, 1 - slip, slip / 2] if slip else [1], *rewards.values(), name="Gridworld")
+    mdp = _walk(grid, [slip / 2, 1 - slip, slip / 2] if slip else [1], *rewards.values(), name="Gridworld")
+    defaults = GOAL_REWARD, HOLE_REWARD, STEP_REWARD
+    for (name, reward), default, (kind, present) in zip(rewards.items(), defaults, _payers(grid).items(), strict=True):
+        if not present:
+            refuse_unused(name, reward, [default], f"on a map without {kind}")
+    return mdp
 
 
 def frozen_lake(
     map_name: str = "4x4",
     desc: str | Sequence[str] | None = None,
     is_slippery: bool = True,
-    success_rate: float = 1 / 3,
-    reward_schedule: Sequence[float] = (1, 0, 0),
+    success_rate: float = SUCCESS_RATE,
+    reward_schedule: Sequence[float] = REWARD_SCHEDULE,
 ) -> MDP:
     """Gymnasium's FrozenLake. `reward_schedule` is paid for reaching the goal, a hole and ice."""
     check_flag("is_slippery", is_slippery)
     check_number("success_rate", success_rate, 0, 1)
+    if not is_slippery:
+        refuse_unused("success_rate", success_rate, [SUCCESS_RATE, 1], "without is_slippery")
     if not isinstance(reward_schedule, Sequence) or len(reward_schedule) != 3:
         raise InputError(f"reward_schedule must be three numbers, for goal, hole and ice, not {reward_schedule!r}.")
     for reward in reward_schedule:
@@ -78,19 +89,28 @@ def frozen_lake(
         if str(map_name) not in LAKES:
             raise unknown("map_name", map_name, LAKES)
         desc = LAKES[map_name].split()
+    else:
+        refuse_unused("map_name", map_name, [None, "4x4"], "when desc gives the map")
     grid = Grid(parse_map(desc, "SFHG"), (LEFT, DOWN, RIGHT, UP), inert="GH")
     side = (1 - success_rate) / 2
     chances = [side, success_rate, side] if is_slippery else [1]
-    return _walk(grid, chances, *reward_schedule, name="FrozenLake-v1", max_steps=100)
+    mdp = _walk(grid, chances, *reward_schedule, name="FrozenLake-v1", max_steps=100)
+    entries = zip(_payers(grid).values(), reward_schedule, REWARD_SCHEDULE, strict=True)
+    if not any(present and reward != default for present, reward, default in entries):
+        refuse_unused("reward_schedule", tuple(reward_schedule), [REWARD_SCHEDULE], "on a map that lacks those cells")
+    return mdp
 
 
-def frozen_lake_8x8(**options: Any) -> MDP:
+def frozen_lake_8x8(map_name: str = "8x8", desc: str | Sequence[str] | None = None, **options: Any) -> MDP:
     """FrozenLake on its larger map, with twice the time."""
-    options.setdefault("map_name", "8x8")
-    return frozen_lake(**options).replace(name="FrozenLake8x8-v1", max_steps=200)
+    if desc is not None:
+        refuse_unused("map_name", map_name, [None, "8x8"], "when desc gives the map")
+    lake = frozen_lake(map_name, **options) if desc is None else frozen_lake(desc=desc, **options)
+    return lake.replace(name="FrozenLake8x8-v1", max_steps=200)
 
 
-frozen_lake_8x8.__wrapped__ = frozen_lake  # type: ignore[attr-defined]  # gives it the same signature
+_8x8 = functools.partial(frozen_lake, map_name="8x8")
+frozen_lake_8x8.__wrapped__ = _8x8  # type: ignore[attr-defined]  # gives it that signature
 
 
 def _walk(grid: Grid, chances: Sequence[float], goal: float, hole: float, step: float, **options: Any) -> MDP:
@@ -106,6 +126,13 @@ def _walk(grid: Grid, chances: Sequence[float], goal: float, hole: float, step: 
     reward = np.select([grid.where("G"), grid.where("H")], [goal, hole], float(step))[target]
     reward[inert] = 0
     return _on_grid(grid, target, [[chances]], reward, inert[target], start=start / start.sum(), **options)
+
+
+def _payers(grid: Grid) -> dict[str, bool]:
+    """Whether the map has each of the three things that pay a reward."""
+    floor = ~grid.where(grid.inert)
+    found = {"goals": grid.where("G"), "holes": grid.where("H"), "moves onto floor": floor[grid.neighbours()[floor]]}
+    return {kind: bool(cells.any()) for kind, cells in found.items()}
 
 
 def _on_grid(grid: Grid, *outcomes: Any, **options: Any) -> MDP:

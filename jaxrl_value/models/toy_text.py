@@ -3,9 +3,11 @@
 import itertools
 
 from jaxrl_value.errors import check_flag, check_number
+from jaxrl_value.models.checks import refuse_unused
 from jaxrl_value.models.layout import DOWN, LEFT, MOVE_NAMES, RIGHT, UP, Grid
 from jaxrl_value.models.mdp import MDP
 
+RAINY_PROBABILITY = 0.8
 CLIFF = Grid(("." * 12,) * 3 + ("S" + "C" * 10 + "G",), (UP, RIGHT, DOWN, LEFT), inert="CG")
 TOWN = Grid(
     ("R...G", ".....", ".....", ".....", "Y..B."),
@@ -29,13 +31,15 @@ def cliff_walking_slippery(is_slippery: bool = True) -> MDP:
     return cliff_walking(is_slippery)
 
 
-def taxi(is_rainy: bool = False, rainy_probability: float = 0.8, fickle_passenger: bool = False) -> MDP:
+def taxi(is_rainy: bool = False, rainy_probability: float = RAINY_PROBABILITY, fickle_passenger: bool = False) -> MDP:
     """Fetch a passenger from one of four stands, and drop them at another."""
     import gymnasium
 
     check_flag("is_rainy", is_rainy)
     check_flag("fickle_passenger", fickle_passenger)
     check_number("rainy_probability", rainy_probability, 0, 1)
+    if not is_rainy:
+        refuse_unused("rainy_probability", rainy_probability, [RAINY_PROBABILITY], "without is_rainy")
     env = gymnasium.make(
         "Taxi-v4", is_rainy=is_rainy, rainy_probability=rainy_probability, fickle_passenger=fickle_passenger
     )
