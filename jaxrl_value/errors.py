@@ -19,7 +19,7 @@ class NoEffect(InputError):
         self.option, self.reason = option, reason
 
     def __str__(self) -> str:
-        return f"{self.option} would have no effect: {self.reason}."
+        return f"{self.option} would have no effect {self.reason}."
 
 
 def unknown(kind: str, name: object, known: Iterable[str], meant: str | None = None) -> InputError:

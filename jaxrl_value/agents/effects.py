@@ -20,7 +20,6 @@ from jaxrl_value.agents.pqn import PQN
 from jaxrl_value.errors import InputError
 from jaxrl_value.parts.backups import Munchausen
 from jaxrl_value.parts.replay import PrioritizedReplay
-from jaxrl_value.parts.scaling import Moments
 from jaxrl_value.parts.schedules import Linear, PerEpisode, PerVisit
 from jaxrl_value.parts.torsos import MLP
 from jaxrl_value.parts.transition import Spec
@@ -77,7 +76,7 @@ def _unread(agent: Agent, spec: Spec) -> Reasons:
     for name, part in all_fields(agent).items():
         yield from ((f"{name}.{field}", reason) for field, reason in _unread_in(part, name))
     if isinstance(agent, DeepAgent):
-        if spec.num_states is not None or not jax.tree.leaves(jax.eval_shape(lambda: Moments.start(spec))):
+        if not jax.tree.leaves(jax.eval_shape(lambda: agent.first_moments(spec))):
             yield "normalize_observations", "this environment's observations are not of a kind that is standardized"
         if ignores_rate(agent.optimizer):
             yield "learning_rate", "the optimizer does not use the rate that it is called with"

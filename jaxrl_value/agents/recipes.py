@@ -66,6 +66,13 @@ def make_agent(name: str, env: Any, /, **fields: Any) -> Agent:
         raise unknown("agent", name, RECIPES)
     if not isinstance(getattr(env, "spec", None), Spec):
         raise InputError(f"make_agent needs an environment from jv.make_env, not {env!r}.")
+    agent = from_presets(read_presets("jaxrl_value.agents", "presets.toml"), name, env.name, env.spec, fields)
+    agent.check(env.spec)
+    check_overrides(agent, fields, env.spec)
+    return agent
+
+
+def from_presets(presets: dict[str, Any], name: str, env_name: str, spec: Spec, fields: dict[str, Any]) -> Agent:
     kind, parts = RECIPES[name]
     agent = kind(name=name)
     for part in parts:
@@ -73,22 +80,19 @@ def make_agent(name: str, env: Any, /, **fields: Any) -> Agent:
     family = "tabular" if issubclass(kind, Tabular) else kind.__name__.lower()
     parts += ("scalar",) * isinstance(getattr(agent, "value", None), Scalar)
     sections = family, *parts, "rainbow" if name.startswith("rainbow") else name
-    for table in _tables(env.name, env.spec):
+    for table in _tables(presets, env_name, spec):
         for section in dict.fromkeys(sections):
             settings = table.get(section, {})
             agent = with_fields(agent, {k: parse(v) if isinstance(v, str) else v for k, v in settings.items()})
-    agent = _fit(agent, with_fields(agent, fields), fields, env.spec)
-    agent.check(env.spec)
-    check_overrides(agent, fields, env.spec)
-    return agent
+    return _fit(agent, with_fields(agent, fields), fields, spec)
 
 
 @functools.cache
-def _presets() -> dict[str, Any]:
-    return tomllib.loads(resources.files("jaxrl_value.agents").joinpath("presets.toml").read_text("utf-8"))
+def read_presets(package: str, file: str) -> dict[str, Any]:
+    return tomllib.loads(resources.files(package).joinpath(file).read_text("utf-8"))
 
 
-def _tables(name: str, spec: Spec) -> list[dict[str, Any]]:
+def _tables(presets: dict[str, Any], name: str, spec: Spec) -> list[dict[str, Any]]:
     """The preset tables that apply, the most general first."""
     kinds = ["any"]
     shape = spec.leaves[0].shape if len(spec.leaves) == 1 else ()
@@ -103,7 +107,7 @@ def _tables(name: str, spec: Spec) -> list[dict[str, Any]]:
     if spec.scale_integers and sides and (dtype := spec.leaves[0].dtype).kind in "iu" and dtype != "uint8":
         kinds.append("integer_image")
     name = re.sub(r"^(?=\w+NoFrameskip-v\d$)", "ALE/", name).removeprefix("gymnasium:")
-    return [table for key, table in _presets().items() if key in kinds or fnmatch.fnmatchcase(name, key)]
+    return [table for key, table in presets.items() if key in kinds or fnmatch.fnmatchcase(name, key)]
 
 
 def _fit(preset: Agent, agent: Any, given: dict[str, Any], spec: Spec) -> Agent:

@@ -27,7 +27,6 @@ def train(
     import jax
 
     import jaxrl_value as jv
-    from jaxrl_value.sweeps.encoding import FORMAT
     from jaxrl_value.sweeps.folder import Folder
     from jaxrl_value.sweeps.plan import Sweep
 
@@ -47,8 +46,9 @@ def train(
     if len(set(names)) < len(names):
         raise InputError("An agent or an environment is given twice.")
     folders = [out / name if out and len(pairs) > 1 else out for name in names]
-    formats = [Folder(folder).format() if folder else FORMAT for folder in folders]
-    sweeps = [Sweep.of(*pair, listed, axes, stored) for pair, stored in zip(pairs, formats, strict=True)]
+    sweeps = [
+        (Folder(to).sweep_of if to else Sweep.of)(*pair, listed, axes) for pair, to in zip(pairs, folders, strict=True)
+    ]
     for sweep, folder in zip(sweeps, folders, strict=True):
         if folder and jax.process_index() == 0:
             Folder(folder).check(sweep)

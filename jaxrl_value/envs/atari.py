@@ -42,7 +42,7 @@ def from_id(name: str, max_steps: int | None, **options: Any) -> HostEnv:
     defaults = {key: p.default for key, p in inspect.signature(AtariVectorEnv).parameters.items() if key != "num_envs"}
     for key, value in options.items():
         if key in _FIXED and key in defaults:
-            raise NoEffect(key, "the library sets it itself")
+            raise NoEffect(key, "here, since the library sets it")
         if key not in defaults:
             raise unknown("environment option", key, defaults.keys() - _FIXED, {"frame_stack": "stack_num"}.get(key))
         _check(key, value, defaults[key])
@@ -53,7 +53,7 @@ def from_id(name: str, max_steps: int | None, **options: Any) -> HostEnv:
     settings |= dict.fromkeys(_LIVES, False)
     if max_steps is not None:
         if _LIMIT in options:
-            raise NoEffect(_LIMIT, "max_steps sets the time limit")
+            raise NoEffect(_LIMIT, "beside max_steps")
         settings[_LIMIT] = max_steps * settings["frameskip"]
     limit = -(-settings[_LIMIT] // settings["frameskip"])
     vector = functools.partial(AtariVectorEnv, settings.pop("game"), **settings)

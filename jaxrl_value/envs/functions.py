@@ -132,7 +132,7 @@ class FunctionEnv(Env, kw_only=True):
         chosen = tuple(own[: len(path) + 1] == ("params", *path) for own in paths_of(self))
         like = tuple(jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)) for x in leaves)
         if any(chosen) and not _is_read(structure, like, chosen):
-            raise NoEffect(option, "no observation, reward, termination or mask of this environment depends on it")
+            raise NoEffect(option, "on any observation, reward, termination or mask of this environment")
 
 
 @functools.lru_cache(maxsize=256)

@@ -99,7 +99,7 @@ def from_id(name: str, max_steps: int | None, **options: Any) -> HostEnv:
     import gymnasium
 
     if max_steps is not None and "max_episode_steps" in options:
-        raise NoEffect("max_episode_steps", "max_steps sets the time limit")
+        raise NoEffect("max_episode_steps", "beside max_steps")
     limit: dict[str, Any] = {} if max_steps is None else {"max_episode_steps": int(max_steps)}
     try:
         return from_factory(functools.partial(gymnasium.make, name, **limit), None, **options)

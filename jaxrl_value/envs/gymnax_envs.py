@@ -38,7 +38,7 @@ def from_object(
     params = env.default_params if params is None else params
     fields, limit = {name: _like_default(params, name, value) for name, value in fields.items()}, limit_field(params)
     if max_steps is not None and limit in fields:
-        raise NoEffect(str(limit), "max_steps sets the time limit")
+        raise NoEffect(str(limit), "beside max_steps")
     settled = fields | ({limit: _like_default(params, limit, max_steps)} if limit and max_steps is not None else {})
     params, sources = _derive(env, dataclasses.replace(params, **settled) if settled else params, settled)
     if limit:

@@ -36,9 +36,7 @@ def from_object(env: Any, max_steps: int | None) -> FunctionEnv:
     if not hasattr(env.action_spec, "num_values"):
         raise InputError(f"{type(env).__name__} does not take discrete actions, which value-based agents need.")
     if max_steps is not None and max_steps >= (limit := getattr(env, "time_limit", None) or math.inf):
-        raise NoEffect(
-            "max_steps", f"the environment's own time_limit of {limit} comes first. Raise that in jumanji.make"
-        )
+        raise NoEffect("max_steps", f"after the environment's own time_limit of {limit}. Raise that in jumanji.make")
     masked, actions = hasattr(env.observation_spec, "action_mask"), few_enough(Discrete.of(env.action_spec.num_values))
     made = FunctionEnv.of(Jumanji(env), None, actions, max_steps, mask=_mask if masked else None)
     return made.replace(spec=made.spec.with_spaces(mask_path=("action_mask",) if masked else None))

@@ -16,9 +16,9 @@ from jaxrl_value.envs.base import Env, Origin
 from jaxrl_value.envs.binned import USUAL_BOUNDS, BinnedEnv
 from jaxrl_value.envs.functions import FunctionEnv, Plain
 from jaxrl_value.envs.table import TableEnv
-from jaxrl_value.errors import InputError, check_count, check_flag, unknown
+from jaxrl_value.errors import InputError, NoEffect, check_count, check_flag, unknown
 from jaxrl_value.models import MDP, MODELS, make_model
-from jaxrl_value.models.catalog import refuse_workbook
+from jaxrl_value.models.catalog import FILE_TYPES, refuse_other_file
 from jaxrl_value.parts.images import channel_axes
 from jaxrl_value.parts.spaces import Discrete, few_enough
 
@@ -62,13 +62,35 @@ def make_env(source: Any, /, **options: Any) -> Env:
 
 def with_options(env: Env, /, **options: Any) -> Env:
     """The same environment, made again with other options. A dotted name sets one entry of an option that is a dict."""
-    source, merged = recipe(env, options)
-    made = make_env(source, **merged)
-    functions = getattr(made, "inner", made)
-    for name in options:
-        if name.startswith("params.") and isinstance(functions, FunctionEnv):
-            functions.check_is_read(name, tuple(name.split(".")[1:]))
+    (made,) = variants(env, [options])
     return made
+
+
+def variants(env: Env, changes: Sequence[dict[str, Any]]) -> list[Env]:
+    """`env` with each of these changes to its options. An option is refused only if it has no effect in any."""
+    made, idle = zip(*(leniently(*recipe(env, change)) if change else (env, {}) for change in changes), strict=True)
+    for name, error in (pair for errors in idle for pair in errors.items()):
+        if all(
+            name in errors or name not in recipe(env, change)[1] for errors, change in zip(idle, changes, strict=True)
+        ):
+            raise error
+    for variant, change in zip(made, changes, strict=True):
+        functions = getattr(variant, "inner", variant)
+        for name in change:
+            if name.startswith("params.") and isinstance(functions, FunctionEnv):
+                functions.check_is_read(name, tuple(name.split(".")[1:]))
+    return list(made)
+
+
+def leniently(source: Any, options: dict[str, Any]) -> tuple[Env, dict[str, NoEffect]]:
+    """The environment without the options that would have no effect, and why each of those would not."""
+    try:
+        return make_env(source, **options), {}
+    except NoEffect as error:
+        if error.option not in options:
+            raise
+        env, idle = leniently(source, {name: x for name, x in options.items() if name != error.option})
+        return env, {error.option: error} | idle
 
 
 def recipe(env: Env, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -89,13 +111,13 @@ def _with_entry(options: Any, path: str, value: Any) -> dict[str, Any]:
 
 
 def is_model_file(source: Any) -> bool:
-    return isinstance(source, str) and Path(source).suffix.lower() in (".csv", ".tsv", ".txt")
+    return isinstance(source, str) and Path(source).suffix.lower() in FILE_TYPES
 
 
 def _model(source: Any, options: dict[str, Any]) -> MDP | None:
     if isinstance(source, MDP):
-        _accept(lambda: None, options)
-        return source
+        _accept(lambda start: None, options)
+        return source if options.get("start") is None else source.starting_at(options["start"])
     return (
         make_model(source, **options)
         if isinstance(source, str) and (source in MODELS or is_model_file(source))
@@ -126,7 +148,6 @@ def _adapt(source: Any, max_steps: int | None, options: dict[str, Any]) -> Env:
 def _from_id(name: str, max_steps: int | None, options: dict[str, Any]) -> Env:
     import gymnasium
 
-    refuse_workbook(name)
     if atari.is_id(name):
         return atari.from_id(name, max_steps, **options)
     if not name.startswith(HOST_PREFIX) and name in gymnax_envs.names():
@@ -137,6 +158,7 @@ def _from_id(name: str, max_steps: int | None, options: dict[str, Any]) -> Env:
             importlib.import_module("ale_py")  # which registers its ids
     if plain in gymnasium.registry or ":" in plain:
         return gymnasium_envs.from_id(plain, max_steps, **options)
+    refuse_other_file(name)
     raise unknown("environment", name, [*MODELS, *gymnax_envs.names(), *gymnasium.registry])
 
 

@@ -55,9 +55,6 @@ def refuse_other_file(source: str) -> None:
         raise InputError(f"{source} is a {suffix} file. {_READ} Give arrays to MDP.from_arrays or MDP.from_sparse.")
 
 
-refuse_workbook = refuse_other_file
-
-
 def _reader(path: Path) -> Callable[..., MDP]:
     """What builds the model in a file. A .txt file holds a table if a row names several of its columns."""
     if path.suffix.lower() == ".txt":

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_value.errors import InputError
+from jaxrl_value.errors import InputError, NoEffect
 
 MAX_OUTCOMES = 100_000_000  # states × actions × outcomes, at 21 bytes each
 MAX_REWARD = 1e30  # leaves room for returns in float32
@@ -102,7 +102,7 @@ def names(kind: str, given: Sequence[str] | None, count: int) -> tuple[str, ...]
 def refuse_unused(option: str, value: Any, harmless: Sequence[Any], reason: str) -> None:
     """Refuse an option that can have no effect, unless its value is `harmless`, as its default is."""
     if value not in harmless:
-        raise InputError(f"{option}={value!r} has no effect {reason}.")
+        raise NoEffect(option, reason)
 
 
 def refuse(bad: Any, values: np.ndarray, place: Place, problem: str) -> None:

@@ -52,6 +52,11 @@ class MDP:
         """A copy with other fields. Nothing is checked, so they may be traced."""
         return dataclasses.replace(self, **changes)
 
+    def starting_at(self, start: Any) -> "MDP":
+        """A copy whose episodes start in the state of this name, or else of this number."""
+        start = str(start) if str(start) in (self.state_names or ()) else start
+        return self.replace(start=_start_distribution(start, self.num_states, self.state_names))
+
     def state_name(self, state: int) -> str:
         return self.state_names[state] if self.state_names else str(state)
 

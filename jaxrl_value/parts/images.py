@@ -18,13 +18,18 @@ def channel_axes(shape: tuple[int, ...], frame_stack: int = 1, axis: int | None 
     return None if axis is None else (*stack, len(stack) + axis)
 
 
-def few_channels_first(shape: tuple[int, ...]) -> bool:
+def plain_channel_axes(shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """For an image of which nothing is known: channels lie last, unless the first axis has at most four."""
+    return (0,) if len(shape) == 3 and _few_channels_first(shape) else {2: (), 3: (2,), 4: (0, 3)}.get(len(shape))
+
+
+def _few_channels_first(shape: tuple[int, ...]) -> bool:
     return shape[0] <= 4 and shape[0] < min(shape[1:])
 
 
 def _channel_axis(first: int, middle: int, last: int) -> int | None:
     """Up to four are channels. Otherwise the sides are two that are equal, or else both the largest and most alike."""
-    if few_channels_first((first, middle, last)):
+    if _few_channels_first((first, middle, last)):
         return 0
     if last <= 4 or first == middle:
         return 2

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxrl_value.errors import InputError, check_count, check_flag
 from jaxrl_value.parts.convolution import Convolutions
 from jaxrl_value.parts.dense import Dense, feature_axis, transposed, turned
-from jaxrl_value.parts.images import few_channels_first
+from jaxrl_value.parts.images import plain_channel_axes
 from jaxrl_value.parts.transition import PyTree
 
 
@@ -28,11 +28,10 @@ def _as_float(x: jax.Array) -> jax.Array:
 def _as_image(obs: PyTree, channels: tuple[int, ...] | None) -> jax.Array:
     """[batch, height, width, channels], given the axes of one observation that hold frames and channels."""
     x, *others = jax.tree.leaves(obs)
-    if others or not 3 <= x.ndim <= 5:
+    channels = plain_channel_axes(x.shape[1:]) if channels is None else channels
+    if others or channels is None:
         shapes = jax.tree.map(lambda x: x.shape[1:], obs)
         raise InputError(f"A convolutional network needs an image, but observations are {shapes}. Use jv.MLP.")
-    if channels is None:
-        channels = {3: (), 4: (0,) if few_channels_first(x.shape[1:]) else (2,), 5: (0, 3)}[x.ndim]
     x = jnp.moveaxis(x, [axis + 1 for axis in channels], range(3, x.ndim))
     return _as_float(x.reshape(*x.shape[:3], -1))
 

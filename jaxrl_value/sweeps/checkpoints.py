@@ -86,7 +86,9 @@ def restore(folder: Path, shapes: Any, runs: int) -> tuple[Any, Position] | None
         path.rename(folder / "damaged")
     else:
         return None
-    if record["layout"] != _layout(shapes):
+    if shapes.stray is not None and record["layout"] == _layout(shapes.replace(stray=None)):  # format 1 lacks it
+        stored[str(len(jax.tree.leaves(shapes)) - 1)] = np.zeros((runs, *shapes.stray.shape[1:]), shapes.stray.dtype)
+    elif record["layout"] != _layout(shapes):
         raise InputError(f"{path} was written for other code. Finish it with that version, or delete it to start anew.")
 
     def leaf(i: int, like: Any) -> Any:

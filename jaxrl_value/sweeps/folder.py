@@ -19,6 +19,7 @@ from jaxrl_value.agents.base import Agent
 from jaxrl_value.envs.base import Env
 from jaxrl_value.envs.registry import COMMON_OPTIONS, HOST_PREFIX, is_model_file, make_env
 from jaxrl_value.errors import InputError
+from jaxrl_value.loop.core import check_pair
 from jaxrl_value.models import MDP
 from jaxrl_value.sweeps import migrations
 from jaxrl_value.sweeps.encoding import FORMAT, Foreign, check_format, decode, encode, pack, unpack, write_whole
@@ -69,8 +70,12 @@ class Folder:
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged, or was not written by jaxrl_value ({error!r}).") from error
 
-    def format(self) -> int:
-        return self.settings()["format"] if (self.path / SETTINGS).exists() else FORMAT
+    def sweep_of(self, agent: Agent, env: Env, seeds: Any, grid: Any) -> Sweep:
+        """A request for this folder, checked."""
+        check_pair("train", agent, env)
+        if not (self.path / SETTINGS).exists() or (stored := self.settings())["format"] > 1:
+            return Sweep.of(agent, env, seeds, grid)
+        return Sweep.of(migrations.agent_of_format_1(agent, env, stored["agent"]), env, seeds, grid, 1)
 
     def check(self, sweep: Sweep) -> None:
         """Refuse a folder that holds anything but this very sweep."""

@@ -12,7 +12,7 @@ from jaxrl_value.agents.base import Agent
 from jaxrl_value.agents.effects import check_grid
 from jaxrl_value.agents.fields import with_fields
 from jaxrl_value.envs.base import Env
-from jaxrl_value.envs.registry import recipe, with_options
+from jaxrl_value.envs.registry import recipe, variants
 from jaxrl_value.errors import InputError, check_count
 from jaxrl_value.loop.core import check_pair
 from jaxrl_value.sweeps.encoding import FORMAT
@@ -63,7 +63,7 @@ class Sweep:
             raise InputError(f"{len(sweep):,} runs are too many; the limit is {MOST_RUNS:,}. Lower seeds or the grid.")
         for setting in sweep.settings:
             setting.agent.check(setting.env.spec)
-        fields = [name for name in axes if not name.startswith(ENV_PREFIX)]
+        fields = [name for name in axes if not name.startswith(ENV_PREFIX) and format > 1]
         check_grid(fields, [(setting.values, setting.agent, setting.env.spec) for setting in sweep.settings])
         return sweep
 
@@ -72,19 +72,20 @@ class Sweep:
 
     @functools.cached_property
     def settings(self) -> list[Setting]:
-        envs: dict[tuple[int, ...], Env] = {}
-        settings = []
-        for values in combinations(self.grid):
-            options = {name.removeprefix(ENV_PREFIX): x for name, x in values.items() if name.startswith(ENV_PREFIX)}
-            if (key := tuple(map(id, options.values()))) not in envs:
-                envs[key] = self._env_with(options)
-            settings.append(Setting(values, agent_in(self.agent, values), envs[key]))
-        return settings
-
-    def _env_with(self, options: dict[str, Any]) -> Env:
+        points = combinations(self.grid)
+        options = [
+            {k.removeprefix(ENV_PREFIX): x for k, x in values.items() if k.startswith(ENV_PREFIX)} for values in points
+        ]
+        distinct = {tuple(map(id, own.values())): own for own in options}
         if self.format == 1 and self.env.origin:
-            return env_of_format_1(*recipe(self.env, options))
-        return with_options(self.env, **options) if options else self.env
+            made = [env_of_format_1(*recipe(self.env, own)) for own in distinct.values()]
+        else:
+            made = variants(self.env, list(distinct.values()))
+        envs = dict(zip(distinct, made, strict=True))
+        return [
+            Setting(values, agent_in(self.agent, values), envs[tuple(map(id, own.values()))])
+            for values, own in zip(points, options, strict=True)
+        ]
 
     def setting(self, run: int) -> Setting:
         return self.settings[run // len(self.seeds)]

@@ -19,7 +19,7 @@ from jaxrl_value.errors import InputError, check_number
 from jaxrl_value.parts.devices import local_devices
 from jaxrl_value.parts.transition import size_in_bytes
 from jaxrl_value.sweeps import capacity, hosts, migrations
-from jaxrl_value.sweeps.encoding import FORMAT, pack, unpack
+from jaxrl_value.sweeps.encoding import pack, unpack
 from jaxrl_value.sweeps.engines import Engine, engine_for, state_shapes
 from jaxrl_value.sweeps.folder import Folder
 from jaxrl_value.sweeps.plan import Setting, Sweep
@@ -52,7 +52,7 @@ def train(
     """
     check_number("checkpoint_seconds", checkpoint_seconds, 0)
     folder = None if out is None else Folder(out)
-    sweep = Sweep.of(agent, env, seeds, grid, folder.format() if folder else FORMAT)
+    sweep = folder.sweep_of(agent, env, seeds, grid) if folder else Sweep.of(agent, env, seeds, grid)
     programs = _programs(sweep)
     _check_results_fit(programs)
     steps = np.repeat([s.marks[-1] * s.agent.num_envs for s in sweep.settings], len(sweep.seeds)).tolist()

@@ -261,3 +261,30 @@ def test_a_no_frameskip_id_gets_the_standard_preprocessing():
 def test_a_value_that_means_nothing_is_refused(source, options, message):
     with pytest.raises(jv.InputError, match=message):
         jv.make_env(source, **options)
+
+
+def test_a_grid_may_leave_an_option_idle_in_some_of_its_settings():
+    env, agent = jv.make_env("FrozenLake-v1", success_rate=0.9), jv.QLearning(total_steps=1)
+    assert jv.train(agent, env, grid={"env.is_slippery": [False, True]}).scores["optimal_return"][0] == 1
+    with pytest.raises(jv.InputError, match="success_rate would have no effect"):
+        jv.train(agent, env, grid={"env.is_slippery": [False]})
+
+
+@pytest.mark.parametrize(
+    "name, text, option, values, best",
+    [
+        ("row.txt", "S.G", "step_reward", [-2, -5], [-3, -6]),
+        (
+            "table.csv",
+            "state,action,next_state,probability,reward,terminal\n4,a,9,1,1,0\n9,a,9,1,2,1",
+            "start",
+            [9, 4],
+            [2, 3],
+        ),
+    ],
+)
+def test_a_sweep_over_a_files_option_plays_without_the_file(name, text, option, values, best, tmp_path):
+    (file := tmp_path / name).write_text(text)
+    jv.train(jv.QLearning(total_steps=900), jv.make_env(file), grid={f"env.{option}": values}, out=tmp_path / "runs")
+    file.unlink()
+    assert jv.load(tmp_path / "runs").evaluate(1).ravel().tolist() == best

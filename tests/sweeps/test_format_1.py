@@ -1,0 +1,36 @@
+"""Folders that version 0.1.0 left unfinished go on from their checkpoints, to the results that it would have had."""
+
+import json
+import shutil
+import warnings
+from pathlib import Path
+
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxrl_value as jv
+from tests.sweeps import released
+
+STORED = Path(__file__).parent / "stored" / "unfinished-1"
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_an_unfinished_folder_resumes(name, tmp_path):
+    agent, env, grid, obs = getattr(released, name)()
+    folder, steps = shutil.copytree(STORED / name, tmp_path / name), []
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        runs = jv.train(agent, env, grid=grid, out=folder, callback=lambda run, now: steps.append(now["steps"]))
+    assert min(steps) == 200
+    assert any("0.1.0" in str(warning.message) for warning in said) == (name in ("images", "physics", "horizon"))
+    assert_allclose(runs.q_values(obs), EXPECTED[name]["q_values"], atol=1e-3)
+    loaded = jv.load(folder, env=env if env.name == "custom" else None)
+    assert_allclose(loaded.q_values(obs), EXPECTED[name]["q_values"], atol=1e-3)
+    assert_allclose(loaded.evaluate().mean(1), EXPECTED[name]["score"], atol=1e-5)
+
+
+def test_other_settings_are_still_refused(tmp_path):
+    agent, env, *_ = released.images()
+    with pytest.raises(jv.InputError, match="other settings"):
+        jv.train(agent.replace(gamma=0.5), env, out=shutil.copytree(STORED / "images", tmp_path / "runs"))
