@@ -74,7 +74,7 @@ class DQN(DeepAgent, kw_only=True):
 
         now = self._predict(state, params, batch.obs, keys[3])
         taken = under(one_hot(batch.action, state.spec.num_actions), now)
-        losses, priority = value.loss(taken, value.levels(keys[3]), target)
+        losses, priority = value.loss(taken, self.value.levels(keys[3]), target)
         details = {"priority": priority, "q": value.mean(taken), "clipped": jnp.float32(value.clipped(target))}
         return weighted_mean(losses, batch.weight), details
 

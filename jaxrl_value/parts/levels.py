@@ -10,8 +10,7 @@ COSINES = 64
 
 
 def grid(count: int) -> np.ndarray:
-    """Evenly spaced levels for taking a mean: at least as many as the cosines, which bound what a network resolves."""
-    count = max(count, COSINES)
+    """Evenly spaced levels for taking a mean."""
     return (np.arange(count, dtype=np.float32) + 0.5) / count
 
 

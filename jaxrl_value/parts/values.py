@@ -12,7 +12,7 @@ from flax import struct
 
 from jaxrl_value.errors import check_count, check_number
 from jaxrl_value.parts import losses
-from jaxrl_value.parts.levels import grid
+from jaxrl_value.parts.levels import COSINES, grid
 from jaxrl_value.parts.node import Node
 from jaxrl_value.parts.returns import ReturnRange
 from jaxrl_value.parts.sampling import total, uniform
@@ -185,7 +185,14 @@ class Implicit(Quantile):
         return grid(self.quantiles) if key is None else self._spread(uniform(key, (self.quantiles,)))
 
     def for_choosing(self) -> Value:
-        return _AtFixedLevels(self)
+        return _AtFixedLevels(self._finer())
+
+    def fitted(self, seen: ReturnRange, unit: jax.Array) -> "Implicit":
+        return self._finer()  # so a saved policy holds the size of its own grid
+
+    def _finer(self) -> "Implicit":
+        """With at least as many levels as there are cosines, which bound the detail that the network can learn."""
+        return self.replace(quantiles=max(self.quantiles, COSINES))
 
 
 class _AtFixedLevels(Value):
