@@ -1,9 +1,10 @@
 """The one error that reports a user's mistake, and the checks that raise it."""
 
 import difflib
+import inspect
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 
@@ -55,6 +56,13 @@ def check_count(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> N
     """Require a whole number in [low, high]."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
         raise InputError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}.")
+
+
+def check_flags(function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    """Refuse text for a parameter of `function` whose default is a flag. Any text would count as true."""
+    for name, parameter in inspect.signature(function).parameters.items():
+        if isinstance(parameter.default, bool) and isinstance(options.get(name), str):
+            check_flag(name, options[name])
 
 
 def check_flag(name: str, value: Any) -> None:

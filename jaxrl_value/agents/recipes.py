@@ -104,7 +104,7 @@ def _tables(presets: dict[str, Any], name: str, spec: Spec) -> list[dict[str, An
         kinds.append("pixels")
     elif side >= 5 and len(shape) >= 3:
         kinds.append("grid")
-    if spec.scale_integers and sides and (dtype := spec.leaves[0].dtype).kind in "iu" and dtype != "uint8":
+    if not spec.legacy_inputs and sides and (dtype := spec.leaves[0].dtype).kind in "iu" and dtype != "uint8":
         kinds.append("integer_image")
     name = re.sub(r"^(?=\w+NoFrameskip-v\d$)", "ALE/", name).removeprefix("gymnasium:")
     return [table for key, table in presets.items() if key in kinds or fnmatch.fnmatchcase(name, key)]

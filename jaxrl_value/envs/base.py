@@ -29,7 +29,8 @@ class View(NamedTuple):
 class Outcome(NamedTuple):
     """The result of a step. `view` is the true successor: a step never resets.
 
-    Where `life_lost`, the episode goes on, but an agent learns as if it had terminated.
+    Where `life_lost`, the episode goes on, but an agent learns as if it had terminated. An env that must do its
+    own resets gives `following`: the view to go on from, which after an ending is that of a new episode.
     """
 
     view: View
@@ -37,6 +38,7 @@ class Outcome(NamedTuple):
     terminated: jax.Array
     truncated: jax.Array
     life_lost: jax.Array | None = None
+    following: View | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,6 +85,12 @@ class Env(Node, kw_only=True):
     def restart(self, key: jax.Array, view: View, done: jax.Array) -> View:
         """Start new episodes where `done`. On a CPU, a step on which none ends computes no reset."""
         return when(jnp.any(done), lambda old: select(done, self.reset(key, len(done)), old), view, cheap=True)
+
+    def go_on(self, key: jax.Array, outcome: Outcome, done: jax.Array) -> View:
+        """The view after `outcome`, with new episodes where `done`."""
+        if outcome.following is None:
+            return self.restart(key, outcome.view, done)
+        return self.restart(key, outcome.following, done & ~outcome.terminated & ~outcome.truncated)
 
     def stray_message(self, index: int) -> str:
         """What to tell a user whose environment gave a state's index that is out of range."""

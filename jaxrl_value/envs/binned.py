@@ -69,4 +69,6 @@ class BinnedEnv(Env, kw_only=True):
 
     def step(self, key: jax.Array, view: View, action: jax.Array) -> Outcome:
         outcome = self.inner.step(key, view.state, action)
-        return outcome._replace(view=self._view(outcome.view))
+        return outcome._replace(
+            view=self._view(outcome.view), following=outcome.following and self._view(outcome.following)
+        )

@@ -8,13 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from jaxrl_value.envs.base import Env, Outcome, View
 from jaxrl_value.envs.dataflow import depends
 from jaxrl_value.errors import InputError, NoEffect, check_count
 from jaxrl_value.parts.sampling import split
-from jaxrl_value.parts.spaces import Discrete, Path, paths_of
+from jaxrl_value.parts.spaces import Discrete, Path, is_traced, paths_of
 from jaxrl_value.parts.transition import PyTree, Spec, is_key, shapes
 
 
@@ -26,7 +27,7 @@ class Dynamics:
         raise NotImplementedError
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree) -> tuple[Any, ...]:
-        """(obs, state, reward, terminated, truncated), without a reset."""
+        """(obs, state, reward, terminated, truncated) without a reset. One that resets itself adds that (obs, state)."""
         raise NotImplementedError
 
 
@@ -76,13 +77,16 @@ class FunctionEnv(Env, kw_only=True):
         mask: Callable[[PyTree, PyTree], jax.Array] | None = None,
     ) -> "FunctionEnv":
         """Shapes and dtypes come from what the functions return: declared spaces are often wrong."""
+        numeric: list[Any] = []  # flags that are no booleans
 
         def step(state: PyTree, params: PyTree) -> Any:
             obs, state, *signals = dynamics.step(jax.random.key(0), state, actions.value(jnp.int32(0)), params)
-            if any(jnp.size(x) != 1 for x in signals):
+            if any(jnp.size(x) != 1 for x in signals[:3]):
                 raise InputError("The reward, terminated and truncated must each be a single number.")
             if mask is not None:
-                actions.mask(mask(obs, state))
+                actions.mask(legal := mask(obs, state))
+            flags = jax.tree.leaves((signals[1:3], legal if mask else None))
+            numeric.extend(x for x in flags if jnp.result_type(x) != np.bool_)
             return obs, state
 
         def common(a: Any, b: Any) -> jax.ShapeDtypeStruct:
@@ -98,6 +102,8 @@ class FunctionEnv(Env, kw_only=True):
                 )
             known = jax.tree.map(common, before, after)
         obs, state = known
+        if numeric and not is_traced(params):
+            _check_flags(dynamics, params, actions, mask)
         if num_states is not None:
             check_count("num_states", num_states)
             if not is_index(obs):
@@ -121,8 +127,9 @@ class FunctionEnv(Env, kw_only=True):
     def step(self, key: jax.Array, view: View, action: jax.Array) -> Outcome:
         def one(key: jax.Array, state: PyTree, action: jax.Array) -> Outcome:
             obs, state, *signals = self.dynamics.step(key, state, self.spec.spaces.action.value(action), self.params)
+            following = self._view(*signals.pop()) if len(signals) > 3 else None
             signals = [jnp.asarray(x, t).reshape(()) for x, t in zip(signals, (jnp.float32, bool, bool), strict=True)]
-            return Outcome(self._view(obs, state), *signals)
+            return Outcome(self._view(obs, state), *signals)._replace(following=following)
 
         return jax.vmap(one)(split(key, len(action)), view.state, action)
 
@@ -133,6 +140,25 @@ class FunctionEnv(Env, kw_only=True):
         like = tuple(jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)) for x in leaves)
         if any(chosen) and not _is_read(structure, like, chosen):
             raise NoEffect(option, "on any observation, reward, termination or mask of this environment")
+
+
+def _check_flags(dynamics: Dynamics, params: PyTree, actions: Discrete, mask: Any) -> None:
+    """Look at some first steps, so that a penalty is not read as a mask, nor a discount as an ending."""
+
+    def first_step(key: jax.Array) -> Any:
+        start = dynamics.reset(key, params)
+        obs, state, _, *flags = dynamics.step(key, start[1], actions.value(jnp.int32(0)), params)
+        return flags[:2], mask and (mask(*start), mask(obs, state))
+
+    with jax.ensure_compile_time_eval():
+        flags, masks = jax.device_get(jax.jit(jax.vmap(first_step))(split(jax.random.key(0), 16)))
+    if odd := [x for x in np.ravel(jax.tree.map(np.ravel, flags)) if x not in (0, 1)]:
+        raise InputError(f"terminated and truncated must be true or false, not {odd[0]:g}.")
+    legal = [actions.mask(given, (16,)) for given in masks or ()]
+    if legal and not legal[0].any(-1).all():
+        raise InputError(
+            "The mask must be 1 or True for the legal actions, and it has none at the start of an episode."
+        )
 
 
 @functools.lru_cache(maxsize=256)
@@ -146,7 +172,7 @@ def _is_read(structure: Any, like: tuple[jax.ShapeDtypeStruct, ...], chosen: tup
 
         def step(view: View, _: None) -> tuple[View, Any]:
             outcome = env.step(key, view, jnp.zeros(1, jnp.int32))
-            return outcome.view, (view.obs, view.mask, outcome[1:])
+            return outcome.following or outcome.view, (view.obs, view.mask, outcome[1:4])
 
         return jax.lax.scan(step, env.reset(key, 1), length=2)[1]  # a scan follows the state however far
 

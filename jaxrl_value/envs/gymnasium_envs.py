@@ -11,7 +11,7 @@ from typing import Any
 from jaxrl_value.envs.episodes import MASK
 from jaxrl_value.envs.host import HostEnv
 from jaxrl_value.envs.independence import check_distinct, check_independent
-from jaxrl_value.errors import InputError, NoEffect, check_count, check_flag
+from jaxrl_value.errors import InputError, NoEffect, check_count, check_flag, check_flags
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +66,7 @@ def from_factory(
 
     check_count("frame_stack", frame_stack, high=255)
     check_flag("processes", processes)
+    check_flags(factory, options)
     copies = Copies(functools.partial(factory, **options), max_steps, frame_stack, processes)
     try:
         env = copies.adapted()
@@ -102,6 +103,8 @@ def from_id(name: str, max_steps: int | None, **options: Any) -> HostEnv:
         raise NoEffect("max_episode_steps", "beside max_steps")
     limit: dict[str, Any] = {} if max_steps is None else {"max_episode_steps": int(max_steps)}
     try:
+        if name in gymnasium.registry and (made := gymnasium.spec(name).entry_point):
+            check_flags(made if callable(made) else gymnasium.envs.registration.load_env_creator(made), options)
         return from_factory(functools.partial(gymnasium.make, name, **limit), None, **options)
     except (gymnasium.error.Error, ImportError) as error:
         raise InputError(f"Gymnasium could not make {name}: {error}") from error

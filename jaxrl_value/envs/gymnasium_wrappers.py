@@ -14,6 +14,8 @@ from jaxrl_value.errors import InputError
 from jaxrl_value.parts.observations import exactly
 from jaxrl_value.parts.spaces import Path, action_space, part_at, paths_of, place
 
+_RUNNING = {"NormalizeObservation": "normalize_observations", "NormalizeReward": "normalize_returns"}
+
 
 class Adapter(gymnasium.Wrapper):
     """Numbers the actions from 0, copies each observation, and leaves only a flat action mask in the info."""
@@ -27,6 +29,11 @@ class Adapter(gymnasium.Wrapper):
                 wrapper.env = gymnasium.wrappers.TransformObservation(wrapper.env, copy.deepcopy, None)
             if isinstance(wrapper, gymnasium.wrappers.Autoreset):
                 raise InputError("Leave out the Autoreset wrapper: the library resets environments itself.")
+            if (instead := _RUNNING.get(type(wrapper).__name__)) and getattr(wrapper, "update_running_mean", False):
+                raise InputError(
+                    f"Leave out {type(wrapper).__name__}: each copy of the environment would keep statistics of its "
+                    f"own, which scores and saved policies lack. The agent's {instead} does its job."
+                )
         self.actions = action_space(env.action_space)
         self.action_space = gymnasium.spaces.Discrete(self.actions.n)
         self._dtype = None if self.actions.keys else env.action_space.dtype
@@ -45,7 +52,7 @@ class Adapter(gymnasium.Wrapper):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         own = self.actions.value(action)
         obs, reward, terminated, truncated, info = self.env.step(own.astype(self._dtype) if self._dtype else own)
-        return self._observation(obs), reward, terminated, truncated, self._info(obs, info, terminated)
+        return self._observation(obs), _number(reward), terminated, truncated, self._info(obs, info, terminated)
 
     def _observation(self, obs: Any) -> Any:
         return jax.tree.unflatten(self._structure, [_owned(obs, path, space) for path, space in self._parts])
@@ -65,6 +72,13 @@ def _wrappers(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:
     while isinstance(env, gymnasium.Wrapper):
         yield env
         env = env.env
+
+
+def _number(reward: Any) -> float:
+    try:
+        return reward if type(reward) is float else float(np.asarray(reward).item())
+    except (TypeError, ValueError):
+        raise InputError(f"The environment's reward must be one number, not {reward!r}.") from None
 
 
 def _owned(obs: Any, path: Path, space: Any) -> np.ndarray:

@@ -83,25 +83,23 @@ class Wrapped(Dynamics):
     env: Any
     lifts: bool
     keeps_final: bool  # whether info["final_observation"] is like the observations
-    folded: bool = False  # whether `terminated` includes the time limit
+    folded: bool  # whether `terminated` includes the time limit
+    stateful: bool  # whether a wrapper adds state, which may outlast an episode
 
     def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         return self.env.reset(key, params)
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree) -> tuple[Any, ...]:
         obs, after, reward, terminated, truncated, info = self.env.step(key, state, action, params)
-        ended, cut = terminated, truncated
+        ended, cut, following = terminated, truncated, (obs, after)
         if self.lifts:
             obs, after, _, ended, cut, info = self.env.step(key, state, action, _with_limit(params))
         if self.keeps_final:
             obs = select(jnp.logical_or(ended, cut), _final(info, obs), obs)
         else:  # a wrapper's own truncation has lost its successor: flag the run
             reward = jnp.where(jnp.logical_and(cut, jnp.logical_not(ended)), jnp.nan, reward)
-        return (
-            (obs, after, reward, ended, terminated | truncated)
-            if self.folded
-            else (obs, after, reward, terminated, truncated)
-        )
+        endings = (ended, terminated | truncated) if self.folded else (terminated, truncated)
+        return obs, after, reward, *endings, *[following] * self.stateful
 
 
 def _final(info: dict[str, Any], obs: PyTree) -> PyTree:
@@ -176,7 +174,12 @@ def _wrapped(env: Any, params: PyTree, actions: Discrete, masked: bool, folded: 
             f"{type(env).__name__} resets within its step, which loses the state at the time limit. Pass the inner "
             "environment, or plain functions: make_env((reset, step), ...)."
         )
-    return Wrapped(env, lifts, keeps_final, folded)
+    try:
+        resets = (jax.eval_shape(reset, jax.random.key(0), params)[1] for reset in (env.reset, env.reset_env))
+        stateful = len(set(map(jax.tree.structure, resets))) > 1
+    except (AttributeError, NotImplementedError):  # it has only reset and step
+        stateful = False
+    return Wrapped(env, lifts, keeps_final, folded, stateful)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -13,7 +13,7 @@ import numpy as np
 from jaxrl_value.envs.functions import FunctionEnv, is_index
 from jaxrl_value.envs.gymnax_dynamics import AlwaysTerminal, dynamics_of, limit_field
 from jaxrl_value.envs.gymnax_tasks import DERIVED, FINITE_HORIZON
-from jaxrl_value.errors import InputError, NoEffect, check_number, unknown
+from jaxrl_value.errors import InputError, NoEffect, check_flags, check_number, unknown
 from jaxrl_value.parts.spaces import action_space, is_traced
 from jaxrl_value.parts.transition import PyTree
 
@@ -102,6 +102,7 @@ def from_id(name: str, max_steps: int | None, **options: Any) -> FunctionEnv:
     from gymnax.registration import _registry
 
     taken = inspect.signature(_registry[name]).parameters
+    check_flags(_registry[name], options)
     own = {key: options.pop(key) for key in sorted(options) if key in taken}
     frozen = tuple((key, tuple(value) if isinstance(value, list) else value) for key, value in own.items())
     hashable = not any(isinstance(value, jax.Array | np.ndarray) for value in own.values())

@@ -87,7 +87,7 @@ class HostEnv(Env, kw_only=True):
         )
 
     def step(self, key: jax.Array, view: View, action: jax.Array) -> Outcome:
-        """The host has already reset: the outcome's `view.state` holds the view to go on from."""
+        """The host has already reset:."""
         seen = shapes(view._replace(state=None))
         reward, flag = (jax.ShapeDtypeStruct(action.shape, dtype) for dtype in (np.float32, bool))
         wanted, structure = jax.tree.flatten(((seen, reward, flag, flag, flag if self.lives else None), seen))
@@ -102,7 +102,7 @@ class HostEnv(Env, kw_only=True):
         else:
             leaves = io_callback(step_and_copy, wanted, view.state, action)
         (successor, *signals), following = jax.tree.unflatten(structure, leaves)
-        return Outcome(successor._replace(state=following._replace(state=view.state)), *signals)
+        return Outcome(successor, *signals)._replace(following=following._replace(state=view.state))
 
     def restart(self, key: jax.Array, view: View, done: jax.Array) -> View:
-        return view.state
+        return view

@@ -33,6 +33,13 @@ def _mask(obs: PyTree, state: PyTree) -> jax.Array:
 
 def from_object(env: Any, max_steps: int | None) -> FunctionEnv:
     """Jumanji's own `time_limit` is part of its puzzles: the step count is observed, and reaching it is an ending."""
+    layer = env
+    while layer is not None:
+        if any("AutoReset" in base.__name__ for base in type(layer).__mro__):
+            raise InputError(
+                f"Leave out {type(layer).__name__}: it hides the true successor, and the library resets itself."
+            )
+        layer = vars(layer).get("_env")
     if not hasattr(env.action_spec, "num_values"):
         raise InputError(f"{type(env).__name__} does not take discrete actions, which value-based agents need.")
     if max_steps is not None and max_steps >= (limit := getattr(env, "time_limit", None) or math.inf):

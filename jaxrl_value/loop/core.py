@@ -72,7 +72,7 @@ def begin(agent: Agent, spec: Spec, key: jax.Array, view: View) -> TrainState:
 def one_step(agent: Agent, env: Env, state: TrainState) -> TrainState:
     now = state.view
     action = agent.act(state.agent, state.key(0), now.obs, now.mask)
-    after, reward, terminated, truncated, life_lost = env.step(state.key(1), now, action)
+    after, reward, terminated, truncated, life_lost, _ = outcome = env.step(state.key(1), now, action)
     if env.spec.max_steps is not None and not env.on_host:
         truncated |= state.elapsed + 1 >= env.spec.max_steps
     if env.terminal_limit:
@@ -84,7 +84,7 @@ def one_step(agent: Agent, env: Env, state: TrainState) -> TrainState:
     gained = state.gained + reward
     return TrainState(
         agent=agent_state,
-        view=env.restart(state.key(3), after, step.done),
+        view=env.go_on(state.key(3), outcome, step.done),
         elapsed=jnp.where(step.done, 0, state.elapsed + 1),
         gained=jnp.where(step.done, 0, gained),
         stream=state.stream + _KEYS_PER_STEP,

@@ -56,10 +56,9 @@ def _play(policy: Policy, env: Env, key: jax.Array, view: View) -> jax.Array:
     def step(carry: Any) -> Any:
         time, view, alive, gained = carry
         action = greedy_action(policy.values(view.obs), view.mask)
-        after, reward, terminated, truncated, _ = env.step(fold_in(key, time), view, action)
+        after, reward, terminated, truncated, _, following = env.step(fold_in(key, time), view, action)
         reward = env.spec.guard(Transition(view.obs, action, reward, after.obs, terminated, truncated)).reward
-        view = env.restart(key, after, terminated | truncated) if env.on_host else after
-        return time + 1, view, alive & ~terminated & ~truncated, gained + jnp.where(alive, reward, 0)
+        return time + 1, following or after, alive & ~terminated & ~truncated, gained + jnp.where(alive, reward, 0)
 
     episodes = len(jax.tree.leaves(view.obs)[0])
     start = jnp.int32(0), view, jnp.ones(episodes, bool), jnp.zeros(episodes, jnp.float32)

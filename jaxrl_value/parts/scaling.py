@@ -12,18 +12,20 @@ class Moments(struct.PyTreeNode):
 
     mean: tuple[jax.Array | None, ...]
     variance: tuple[jax.Array | None, ...]
+    # What an observation that never changes becomes. From zeros, ReLU layers with zero biases learn nothing.
+    constant: float = struct.field(pytree_node=False, default=0.0)
 
     @classmethod
     def start(cls, spec: Spec, integers: bool) -> "Moments":
         """For the floats of an observation, and with `integers` for all of its numbers but a state's index."""
-        kind = jnp.number if integers and spec.scale_integers and spec.num_states is None else jnp.floating
+        kind = jnp.number if integers and not spec.legacy_inputs and spec.num_states is None else jnp.floating
 
         def zeros() -> tuple[jax.Array | None, ...]:
             return tuple(
                 jnp.zeros(x.shape, jnp.float32) if jnp.issubdtype(x.dtype, kind) else None for x in spec.leaves
             )
 
-        return cls(zeros(), zeros())
+        return cls(zeros(), zeros(), float(not spec.legacy_inputs))
 
     def observe(self, obs: PyTree, share: jax.Array) -> "Moments":
         """Take in a batch that makes up `share` of all observations so far."""
@@ -34,17 +36,20 @@ class Moments(struct.PyTreeNode):
             return mean + shift, (1 - share) * (variance + shift**2) + share * jnp.square(gap - shift).mean(0)
 
         parts = zip(jax.tree.leaves(obs), self.mean, self.variance, strict=True)
-        return Moments(
-            *zip(*((None, None) if m is None or v is None else merge(x, m, v) for x, m, v in parts), strict=True)
+        mean, variance = zip(
+            *((None, None) if m is None or v is None else merge(x, m, v) for x, m, v in parts), strict=True
         )
+        return self.replace(mean=mean, variance=variance)
 
     def standardize(self, obs: PyTree) -> PyTree:
         """In standard deviations from the mean, at most ten."""
+
+        def scaled(x: jax.Array, mean: jax.Array, variance: jax.Array) -> jax.Array:
+            x = (x - mean) * jax.lax.rsqrt(variance + 1e-10 * mean**2 + 1e-20)
+            return jnp.clip(x + self.constant * unchanging if self.constant else x, -10, 10)
+
+        moments = zip(*map(jax.tree.leaves, (self.mean, self.variance)), strict=True)
+        unchanging = jnp.array([(v <= 1e-12 * m**2).all() for m, v in moments], bool).all()
         leaves, structure = jax.tree.flatten(obs)
-        return jax.tree.unflatten(
-            structure,
-            [
-                x if m is None or v is None else jnp.clip((x - m) * jax.lax.rsqrt(v + 1e-10 * m**2 + 1e-20), -10, 10)
-                for x, m, v in zip(leaves, self.mean, self.variance, strict=True)
-            ],
-        )
+        parts = zip(leaves, self.mean, self.variance, strict=True)
+        return jax.tree.unflatten(structure, [x if m is None or v is None else scaled(x, m, v) for x, m, v in parts])

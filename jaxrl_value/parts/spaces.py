@@ -41,6 +41,7 @@ class Discrete:
     starts: tuple[int, ...]
     shape: tuple[int, ...] = ()
     keys: Path | None = None
+    dtype: str = "int32"  # of the values that it gives
 
     @classmethod
     def of(cls, sizes: Any, starts: Any = 0, keys: Path | None = None) -> "Discrete":
@@ -88,9 +89,9 @@ class Discrete:
     def value(self, index: Any) -> Any:
         """The inverse of `index`."""
         if not self.shape:
-            return index + self.starts[0] if self.starts[0] else index
+            return (index + self.starts[0] if self.starts[0] else index).astype(self.dtype)
         entries = index[..., None] // self._strides % np.array(self.sizes, np.int32)
-        x = entries.reshape(index.shape + self.shape) + self._ends[0]
+        x = (entries.reshape(index.shape + self.shape) + self._ends[0]).astype(self.dtype)
         if self.keys is None:
             return x
         members = {key: x[..., i][()] for i, key in enumerate(self.keys)}
@@ -128,16 +129,22 @@ def _flags(mask: Any) -> Any:
 
 def action_space(space: Any) -> Discrete:
     """The actions of a Gymnasium or gymnax space."""
+    actions, dtype = few_enough(_listed_actions(space)), getattr(space, "dtype", None)
+    is_narrow = dtype is not None and np.issubdtype(dtype, np.integer) and np.dtype(dtype).itemsize < 4
+    return dataclasses.replace(actions, dtype=np.dtype(dtype).name) if is_narrow else actions
+
+
+def _listed_actions(space: Any) -> Discrete:
     members = getattr(space, "spaces", None)
     named = dict(members) if isinstance(members, Mapping) else dict(enumerate(members or ()))
     if named and all(hasattr(part, "n") and not getattr(part, "shape", ()) for part in named.values()):
         sizes, starts = zip(*((part.n, getattr(part, "start", 0)) for part in named.values()), strict=True)
-        return few_enough(Discrete.of(sizes, starts, tuple(named)))
+        return Discrete.of(sizes, starts, tuple(named))
     if found := discrete_space(space):
-        return few_enough(found)
+        return found
     if hasattr(space, "low") and np.issubdtype(space.dtype, np.integer):
         low, high = (np.broadcast_to(end, space.shape).astype(np.int64) for end in (space.low, space.high))
-        return few_enough(Discrete.of(high - low + 1, low))
+        return Discrete.of(high - low + 1, low)
     what = "continuous" if hasattr(space, "low") else f"of the kind {type(space).__name__}"
     raise InputError(
         f"The environment's actions are {what}. Value-based agents need Discrete, MultiDiscrete or MultiBinary "

@@ -53,7 +53,7 @@ class Spec:
         spaces: The environment's own observations and actions, which policies take and give.
         channels: The axes of an image that are not its height and width, if they are known.
         in_range: Whether state indices and actions are known to be in range, so that agents need not look.
-        scale_integers: Whether `normalize_observations` covers integers.
+        legacy_inputs: Whether `normalize_observations` leaves integers raw and makes a constant 0, as in format 1.
     """
 
     structure: Any
@@ -67,7 +67,7 @@ class Spec:
     zero_padded: bool = False
     channels: tuple[int, ...] | None = None
     in_range: bool = False
-    scale_integers: bool = True
+    legacy_inputs: bool = False
 
     @classmethod
     def of(

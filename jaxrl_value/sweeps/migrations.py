@@ -30,7 +30,7 @@ def env_of_format_1(source: Any, options: dict[str, Any]) -> Env:
         params = options.get("params", source[1] if isinstance(source, tuple) else task.default_params)
         env, _ = leniently(source, {field.name: getattr(params, field.name) for field in derived} | options)
     channels = plain_channel_axes(env.spec.leaves[0].shape) if len(env.spec.leaves) == 1 else None
-    spec = dataclasses.replace(env.spec.with_spaces(bins=None), channels=channels, scale_integers=False)
+    spec = dataclasses.replace(env.spec.with_spaces(bins=None), channels=channels, legacy_inputs=True)
     origin = env.origin and dataclasses.replace(env.origin, options=options)
     return env.replace(spec=spec, terminal_limit=False, origin=origin)
 
@@ -55,7 +55,7 @@ def _by_old_presets(agent: Agent, env: Env) -> list[Agent]:
     shape = env.spec.leaves[0].shape
     others = tuple(sorted(range(len(shape)), key=shape.__getitem__)[:-2])  # the two longest axes were the sides
     is_image = len(env.spec.leaves) == 1 and (len(shape) in (2, 3) or (len(shape) > 3 and sorted(shape)[-2] >= 36))
-    spec = dataclasses.replace(env.spec, channels=others if is_image else None, scale_integers=False)
+    spec = dataclasses.replace(env.spec, channels=others if is_image else None, legacy_inputs=True)
     name, mine = HOST_PREFIX + env.name, all_fields(agent)
     given: dict[str, Any] = {}
     try:

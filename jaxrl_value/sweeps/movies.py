@@ -42,7 +42,7 @@ def _episode(policy: Policy, env: Env, seed: int) -> Iterator[tuple[View, float]
         for _ in itertools.islice(itertools.count(), env.spec.max_steps):
             action = act(view.obs, view.mask)
             outcome = link.episodes.step(np.asarray(action)) if link else step(env, next(keys), view, action)
-            view, reward, terminated, truncated, _ = outcome
+            view, reward, terminated, truncated, *_ = outcome
             yield _first(view), float(reward[0])
             if terminated[0] or truncated[0]:
                 return

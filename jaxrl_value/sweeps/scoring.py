@@ -71,6 +71,7 @@ def against_exact(policies: Policy, settings: Sequence[Setting]) -> dict[str, np
         if id(setting) not in truths:
             truths[id(setting)] = _truth(mdp, setting.agent.gamma, limit), {}
         (q_star, met, optimum), returns = truths[id(setting)]
+        q_star = np.full_like(q_star, np.nan) if setting.env.terminal_limit else q_star  # it would depend on the time
         q = np.where(mdp.legal, q, -np.inf)
         greedy = np.where(mdp.legal, np.nan_to_num(q, nan=0.0), -np.inf).argmax(1)
         if greedy.tobytes() not in returns:

@@ -47,7 +47,7 @@ def program(env):
     def episode(env):
         def step(view, _):
             outcome = env.step(KEY, view, jnp.zeros(1, jnp.int32))
-            return outcome.view, (view.obs, outcome[1:])
+            return outcome.view, (view.obs, outcome[1:4])
 
         return jax.lax.scan(step, env.reset(KEY, 1), length=2)[1]
 
@@ -247,6 +247,8 @@ def test_a_no_frameskip_id_gets_the_standard_preprocessing():
     "source, options, message",
     [
         (Counter, {"processes": "no"}, "true or false"),
+        ("gymnasium:FrozenLake-v1", {"is_slippery": "no"}, "true or false"),
+        ("Breakout-MinAtar", {"use_minimal_action_set": "no"}, "true or false"),
         ("TwoCell", {"terminal_limit": "no"}, "true or false"),
         ("ALE/Pong-v5", {"episodic_life": "no"}, "true or false"),
         ("ALE/Pong-v5", {"frame_stack": 2}, "stack_num"),
@@ -288,3 +290,10 @@ def test_a_sweep_over_a_files_option_plays_without_the_file(name, text, option, 
     jv.train(jv.QLearning(total_steps=900), jv.make_env(file), grid={f"env.{option}": values}, out=tmp_path / "runs")
     file.unlink()
     assert jv.load(tmp_path / "runs").evaluate(1).ravel().tolist() == best
+
+
+def test_no_error_is_claimed_against_values_that_depend_on_the_time():
+    exact = jv.train(
+        jv.QLearning(total_steps=900), jv.make_env("TwoCell", max_steps=3, terminal_limit=True)
+    ).against_exact()
+    assert np.isnan(exact["q_error"]) and exact["optimal_return"] == 2

@@ -59,6 +59,7 @@ QUIZZES = {
     "tuple": (spaces.Tuple((SHIFTED, spaces.Discrete(2))), spaces.MultiDiscrete([2, 2], start=[1, -3])),
     "dict": (spaces.Dict([("z", SHIFTED), ("a", spaces.MultiBinary(1))]), spaces.Tuple((SHIFTED, spaces.Discrete(2)))),
     "arrays": (spaces.MultiDiscrete([2, 2], start=[900, 5]), spaces.Dict(b=SHIFTED, a=spaces.Discrete(1, start=4))),
+    "narrow": (SHIFTED, spaces.Box(-1, 0, (2,), np.int8)),
     "switches": (spaces.MultiBinary(2), spaces.MultiBinary([1, 2])),
 }
 
@@ -138,7 +139,8 @@ def test_a_mask_that_the_observation_does_not_hold_is_asked_for():
     policy = untrained(echo(jnp.zeros(2), mask=lambda obs, state: jnp.array([False, True])))
     with pytest.raises(jv.InputError, match=r"policy\(obs, mask\)"):
         policy([0, 0])
-    assert (policy([0, 0], [0, 1]), policy([0, 0], True)) == (1, 0)
+    assert (policy([0, 0], [1, 0]), policy([0, 0], [0, 1])) == (0, 1)
+    assert policy([0, 0], True) == policy.q_values([0, 0]).argmax()
 
 
 def test_a_mask_in_the_observation_is_used():
@@ -244,3 +246,11 @@ def test_a_users_own_network_gets_integers_as_they_are():
             return nn.Embed(9, 4)(obs)
 
     assert untrained(echo(jnp.array([3, 8])), network=Words()).q_values([3, 8]).shape == (2,)
+
+
+@pytest.mark.parametrize("obs", [0.0, 0.3])
+def test_a_bandit_is_learned_from_an_observation_that_never_changes(obs):
+    pair = lambda key: (jnp.full(2, obs), 0), lambda key, state, action: (jnp.full(2, obs), 0, 7.0 * action - 2, True)
+    env = jv.make_env(pair, num_actions=2)
+    runs = jv.train(jv.make_agent("dqn", env, total_steps=3000, num_envs=6), env)
+    assert_allclose(runs.q_values([[obs, obs]]).ravel(), [-2, 5], atol=0.2)

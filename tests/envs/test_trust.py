@@ -4,10 +4,12 @@ import gymnasium
 import gymnax
 import jax
 import jax.numpy as jnp
+import jumanji
 import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnax.wrappers.purerl import GymnaxWrapper, LogWrapper
+from jumanji.wrappers import AutoResetWrapper, Wrapper
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_value as jv
@@ -272,3 +274,52 @@ def test_an_overridden_reset_runs():
             return jnp.ones(1), super().reset(key, params)[1].replace(time=jnp.int32(1))
 
     assert transitions(jv.make_env(Late()), 4).obs.ravel().tolist() == [1, 2, 1, 2]
+
+
+def test_a_gymnax_wrappers_state_outlasts_the_episode():
+    class Seniority(GymnaxWrapper):
+        def reset(self, key, params=None):
+            obs, state = self._env.reset(key, params)
+            return obs, (state, 0)
+
+        def step(self, key, state, action, params=None):
+            obs, inner, _, terminated, truncated, info = self._env.step(key, state[0], action, params)
+            return obs, (inner, state[1] + truncated), state[1], terminated, truncated, info
+
+    for options in {}, {"bins": 4, "bounds": (-0.5, 3.5)}:
+        steps = transitions(jv.make_env(Seniority(GymnaxCounter()), **options), 7)
+        assert steps.reward.ravel().tolist() == [0, 0, 0, 1, 1, 1, 2]
+        assert steps.obs.ravel().tolist() == [0, 1, 2, 0, 1, 2, 0]
+
+
+def flagged(terminated=False, mask=None):
+    pair = lambda key: (0.0, 0), lambda key, state, action: (0.0, 0, 0.0, terminated)
+    return jv.make_env(pair, num_actions=2, mask=mask and (lambda obs, state: jnp.array(mask)))
+
+
+class Unpaid(Counter):
+    def step(self, action):
+        return self.count, None, False, False, {}
+
+
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (lambda: flagged(mask=[0, -1e9]), "1 or True for each legal action"),
+        (lambda: flagged(mask=[0.0, 0.0]), "none at the start"),
+        (lambda: flagged(terminated=0.9), "true or false, not 0.9"),
+        (lambda: jv.make_env(Unpaid), "reward must be one number"),
+        (lambda: jv.make_env(lambda: gymnasium.wrappers.NormalizeObservation(Counter())), "normalize_observations"),
+        (lambda: jv.make_env(lambda: gymnasium.wrappers.NormalizeReward(Counter())), "normalize_returns"),
+        (lambda: jv.make_env(lambda: gymnasium.wrappers.Autoreset(Counter())), "Leave out"),
+        (lambda: jv.make_env(Wrapper(AutoResetWrapper(jumanji.make("Snake-v1")))), "Leave out AutoResetWrapper"),
+    ],
+)
+def test_what_would_be_misread_is_refused(make, message):
+    with pytest.raises(jv.InputError, match=message):
+        make()
+
+
+def test_flags_may_be_ones_and_zeros():
+    steps = transitions(flagged(1.0, [0, 1]), 3)
+    assert steps.terminated.all() and (steps.action == 1).all()
