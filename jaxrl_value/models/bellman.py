@@ -82,7 +82,11 @@ def _discounts(probability: Array, terminal: Array, gamma: Array) -> tuple[Array
 
 
 def expect(probability: Array, quantity: Callable[..., Array], *tables: Array) -> Array:
-    """The mean of `quantity(*tables)` over the outcomes, [S, A]."""
+    """The mean of `quantity(*tables)` over the outcomes, [S, A].
+
+    `quantity` may get one outcome or all of them, so whatever varies by state must reach it as one of the `tables`.
+    """
+    tables = tuple(table.__array_namespace__().broadcast_to(table, probability.shape) for table in tables)
     if probability.shape[-1] > UNROLL:
         return (probability * quantity(*tables)).sum(-1)
     terms = (probability[..., k] * quantity(*(table[..., k] for table in tables)) for k in range(probability.shape[-1]))
@@ -130,8 +134,8 @@ def greedy(problem: Problem, v: Array) -> Array:
 def first_best(q: Array) -> Array:
     """The argmax of each row."""
     xp = q.__array_namespace__()
-    if q.shape[1] > UNROLL:
-        return q.argmax(1).astype(np.int32)
+    if q.shape[1] > UNROLL:  # JAX cannot lower a float64 argmax inside a float32 program
+        return xp.where(q < best(q)[:, None], q.shape[1], xp.arange(q.shape[1], dtype=np.int32)).min(1)
     top, policy = q[:, 0], xp.zeros(len(q), np.int32)
     for action in range(1, q.shape[1]):
         top, policy = xp.maximum(top, q[:, action]), xp.where(q[:, action] > top, action, policy)

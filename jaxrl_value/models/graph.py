@@ -84,10 +84,10 @@ def _approach(problem: Problem, allowed: Array, ends: Array, distance: Array) ->
     def ahead(next_state: Array, terminal: Array) -> Array:
         return xp.where(terminal, furthest, xp.minimum(xp.take(distance, next_state, mode="clip"), furthest))
 
-    def mean(quantity: Any) -> Array:
-        return expect(problem.probability, quantity, problem.next_state, problem.terminal)
+    def mean(quantity: Any, *tables: Array) -> Array:
+        return expect(problem.probability, quantity, *tables, problem.next_state, problem.terminal)
 
-    nearer = mean(lambda *outcome: ahead(*outcome) < distance[:, None]) > 0
+    nearer = mean(lambda here, *outcome: ahead(*outcome) < here, distance[:, None, None]) > 0
     arrival = xp.where(ends, (furthest + 1) * mean(lambda _, terminal: terminal), 0)
     merit = xp.where(allowed & (ends | nearer), arrival - mean(ahead), -np.inf)
     return first_best(xp.where(distance[:, None] < np.inf, merit >= best(merit)[:, None] - 1e-9 * furthest, allowed))

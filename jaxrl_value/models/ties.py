@@ -92,7 +92,7 @@ def _step_rewards(problem: Problem, doubt: Array) -> Array:
     """The best reward for moving on without an ending, in each state in doubt that can; NaN in the others."""
     xp = doubt.__array_namespace__()
     here = xp.arange(len(doubt), dtype=np.int32)[:, None, None]
-    moves = expect(problem.probability, xp.not_equal, problem.next_state, xp.broadcast_to(here, problem.terminal.shape))
+    moves = expect(problem.probability, xp.not_equal, problem.next_state, here)
     reward = best(xp.where((moves > 0) & ~graph.can_end(problem), problem.reward, -np.inf))
     return xp.where(doubt & (reward > -np.inf), reward, np.nan)
 
