@@ -33,6 +33,7 @@ OTHER_SPELLINGS = {
 }
 TITLE_LINES = 50  # that may stand above the header
 _UNNAMED = re.compile(r"\W*|Unnamed: \d+")  # the second is what pandas makes of a blank heading
+_NUMERIC = re.compile(r"\W*(\d[\d\We]*|inf\w*\W*)", re.IGNORECASE)
 
 
 class Header(NamedTuple):
@@ -51,13 +52,22 @@ class Header(NamedTuple):
 def records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The line number and cells of each row that is neither empty nor a comment."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    first = 1
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
+            if reader.line_num > first and _holds_a_row(row, delimiter):
+                raise InputError(f'Line {first}: a quote is left open, and takes in other rows. Close or remove the ".')
+            first, cells = reader.line_num + 1, [cell.strip() for cell in row]
             if any(cells) and not (cells[0].startswith("# ") or (cells[0].startswith("#") and not any(cells[1:]))):
                 yield reader.line_num, cells
     except csv.Error as error:
-        raise InputError(f"Line {reader.line_num}: {error}. Is a quote left open?") from None
+        raise InputError(f"Line {first}: {error}. Is a quote left open?") from None
+
+
+def _holds_a_row(cells: list[str], delimiter: str) -> bool:
+    """Whether a cell of several lines has one with the cells of a transition, two of which are numbers."""
+    lines = (line.split(delimiter) for cell in cells if "\n" in cell for line in cell.split("\n"))
+    return any(len(line) >= len(REQUIRED) and sum(map(bool, map(_NUMERIC.fullmatch, line))) > 1 for line in lines)
 
 
 def _column(heading: str, spellings: dict[str, str]) -> str | None:

@@ -1,6 +1,7 @@
 """Reading a model from a table of transitions, as spreadsheets save it."""
 
 import collections
+import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ from jaxrl_value.errors import InputError, unknown
 from jaxrl_value.models.checks import MAX_REWARD, SUM_TOLERANCE
 from jaxrl_value.models.convert import Outcomes, listed_pairs, pad
 from jaxrl_value.models.csv_header import REQUIRED, check_header, likeliest_header, records
-from jaxrl_value.models.csv_numbers import check_unambiguous, decimal_mark, read_number
+from jaxrl_value.models.csv_numbers import check_unambiguous, check_whole, decimal_mark, read_number
 from jaxrl_value.models.text_map import read_text
 
 FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0", "x"), True)
@@ -46,13 +47,28 @@ def _transitions(text: str) -> Iterator[Transition]:
     rows = {line: dict(zip(columns, cells, strict=False)) for line, cells in body.items()}
     probabilities, rewards = ([row.get(column, "") for row in rows.values()] for column in ("probability", "reward"))
     mark = decimal_mark(probabilities, rewards, delimiter)
+    exposed = list(_before_ignored(columns, list(body.values()))) if delimiter == "," else []
     for line, row in rows.items():
         try:
+            for column, index, numeric in exposed:
+                check_whole(column, row.get(column, ""), "".join(body[line][index : index + 1]), numeric)
             if any(body[line][len(columns) :]):
                 raise InputError(f"there are more cells than headings. Is a {delimiter!r} in a cell without quotes?")
             yield _transition(line, row, mark)
         except InputError as error:
             raise InputError(f"Line {line}: {error}") from None
+
+
+def _before_ignored(columns: list[str | None], rows: list[list[str]]) -> Iterator[tuple[str, int, bool]]:
+    """Each column of numbers whose overflow nothing would read, the index of the next, and whether that is numeric.
+
+    One of another name than note that has a number in every row, none of them short, is taken to hold its own.
+    """
+    for index, (column, following) in enumerate(itertools.pairwise(columns), 1):
+        if column in ("probability", "reward") and following in ("note", None):
+            numeric = all(index < len(row) and row[index].lstrip("-.")[:1].isdecimal() for row in rows)
+            if following or not numeric or any(len(row) < len(columns) for row in rows):
+                yield column, index, numeric
 
 
 def _transition(line: int, row: dict[str | None, str], mark: str | None) -> Transition:

@@ -24,11 +24,15 @@ def _ungrouped(term: str) -> str:
 
 
 def decimal_mark(probabilities: Iterable[str], rewards: Iterable[str], delimiter: str) -> str | None:
-    """The one decimal mark that a file's numbers show, if any. Where none shows, commas between cells imply a point."""
+    """The one decimal mark that a file's numbers show, and never put between thousands, if there is one.
+
+    Where none shows, commas between cells imply a point.
+    """
     telling = [term for cell in rewards for term in _terms(cell) if not _ONE_GROUP.fullmatch(term)]
+    grouping = {groups[1] for groups in map(_GROUPS.fullmatch, telling) if groups}
     shown = "".join(map(_ungrouped, [*probabilities, *telling]))
     marks = [mark for mark in ".," if mark in shown] or ["."] * (delimiter == ",")
-    return marks[0] if len(marks) == 1 else None
+    return marks[0] if len(marks) == 1 and marks[0] not in grouping else None
 
 
 def check_unambiguous(column: str, cell: str, mark: str | None) -> None:
@@ -40,6 +44,17 @@ def check_unambiguous(column: str, cell: str, mark: str | None) -> None:
                 f"the {column} {cell!r} is ambiguous: {parts[2]!r} may mark thousands or decimals. "
                 f"Write {whole}{fraction} or {whole}{mark or '.'}{fraction}0."
             )
+
+
+def check_whole(column: str, cell: str, following: str, thousands_only: bool) -> None:
+    """Refuse a number whose end a comma without quotes may have pushed into the `following` cell."""
+    joined = _terms(f"{cell},{following}")[-1]
+    split = _GROUPS.fullmatch(joined) or (not thousands_only and re.fullmatch(r"[-+]?\d+,\d+", joined))
+    if split and "." not in cell:
+        raise InputError(
+            f"the {column} may be {cell} or {cell},{following}. Write the first as {cell}.0, or the second without "
+            "a comma."
+        )
 
 
 def read_number(column: str, cell: str) -> float:

@@ -18,9 +18,11 @@ def parse_map(desc: str | Sequence[str], characters: str) -> tuple[str, ...]:
     """The rows of a rectangular map made of `characters`, in either case. Blank lines and spaces mean nothing."""
     lines = desc.split("\n") if isinstance(desc, str) else desc
     try:
-        rows = {number: "".join("".join(line).split()).upper() for number, line in enumerate(lines, 1)}
+        texts = {number: line if isinstance(line, str) else "\t".join(line) for number, line in enumerate(lines, 1)}
     except TypeError:
         raise InputError("A map must be text, or a list with a string for each row.") from None
+    _refuse_empty_cells(texts)
+    rows = {number: "".join(text.split()).upper() for number, text in texts.items()}
     rows = {number: row for number, row in rows.items() if row}
     if not rows:
         raise InputError("The map is empty.")
@@ -32,3 +34,16 @@ def parse_map(desc: str | Sequence[str], characters: str) -> tuple[str, ...]:
         if len(row) != width:
             raise InputError(f"Map line {number} has {len(row)} cells, but the first has {width}.")
     return tuple(rows.values())
+
+
+def _refuse_empty_cells(lines: dict[int, str]) -> None:
+    """Between tabs, an empty cell could be floor or mere spacing. Margins that every line shares are neither."""
+    if not any("\t" in line.strip() for line in lines.values()):
+        return
+    filled = {
+        number: [bool(cell.strip()) for cell in line.split("\t")] for number, line in lines.items() if line.strip()
+    }
+    margin = min(cells.index(True) for cells in filled.values())
+    for number, cells in filled.items():
+        if not all(cells[margin : margin + sum(cells)]):
+            raise InputError(f"Map line {number}, cell {cells.index(False, margin) + 1} is empty. Write . for floor.")
