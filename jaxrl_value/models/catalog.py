@@ -63,7 +63,7 @@ def _reader(path: Path) -> Callable[..., MDP]:
             return functools.partial(gridworlds.gridworld, text)
 
     def build(start: Any = None) -> MDP:
-        return MDP.from_csv(path) if start is None else MDP.from_csv(path, start=str(start))
+        return MDP.from_csv(path, start=None if start is None else str(start))
 
     return build
 

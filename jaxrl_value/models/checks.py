@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxrl_value.errors import InputError, NoEffect
+from jaxrl_value.models.precision import is_traced
 
 MAX_OUTCOMES = 100_000_000  # states × actions × outcomes, at 21 bytes each
 MAX_REWARD = 1e30  # leaves room for returns in float32
@@ -25,6 +26,15 @@ def check_size(num_states: int, num_actions: int, num_outcomes: int) -> None:
         raise InputError(
             f"The model is too large: {shape} is past the limit of {MAX_OUTCOMES:,}. "
             "Every action counts as many outcomes as the one with the most."
+        )
+
+
+def check_concrete(*inputs: Any) -> None:
+    """Refuse to build a model from arrays that are under jit or vmap."""
+    if is_traced(inputs):
+        raise InputError(
+            "A model is checked as it is built, so it cannot be built from arrays that are under jit or vmap. "
+            "Build it outside, and put those in with mdp.replace(reward=...) or mdp.replace(probability=...)."
         )
 
 
@@ -74,11 +84,17 @@ def legal_mask(value: Any, shape: tuple[int, ...]) -> Any:
     return mask("legal", value, shape)
 
 
+def names_states(value: Any) -> bool:
+    """Whether `value` can only be numbers of states: a set, or what `np.where` makes of a mask."""
+    return isinstance(value, Set) or (isinstance(value, tuple) and len(value) == 1 and np.ndim(value[0]) == 1)
+
+
 def state_mask(name: str, value: Any, num_states: int) -> np.ndarray:
     """Some of the states, as an [S] mask, from such a mask or from their numbers."""
-    given = numbers(name, sorted(value) if isinstance(value, Set) else value)
+    listed = names_states(value)
+    given = numbers(name, (sorted(value) if isinstance(value, Set) else value[0]) if listed else value)
     binary = np.isin(given, (0, 1)).all()
-    if given.dtype == bool or (binary and given.shape == (num_states,)):
+    if given.dtype == bool or (binary and given.shape == (num_states,) and not listed):
         return mask(name, given, (num_states,))
     if binary and given.ndim == 0:
         raise InputError(f"{name}={value} is ambiguous. Write [{value}] for that state, or {bool(value)} for all.")

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.errors import ConcretizationTypeError, TracerArrayConversionError, TracerIntegerConversionError
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxrl_value.errors import InputError, check_count
-from jaxrl_value.models.checks import check_size
+from jaxrl_value.models.checks import check_concrete, check_size
 from jaxrl_value.models.precision import float64
+from jaxrl_value.models.widening import widen
 
 
 class Outcomes(NamedTuple):
@@ -39,8 +42,10 @@ def pad(shape: tuple[int, int], pair: np.ndarray, listed: Outcomes) -> Outcomes:
     return Outcomes(*(spread(np.asarray(column)) for column in listed))
 
 
-def from_function(step: Callable[[jax.Array, jax.Array], Any], num_states: int, num_actions: int) -> Outcomes:
-    """A JAX function, tabulated in float64 over every state and action."""
+def from_function(
+    step: Callable[[jax.Array, jax.Array], Any], num_states: int, num_actions: int
+) -> tuple[Outcomes, bool]:
+    """A JAX function, tabulated in float64 over every state and action, and whether float32 has rounded any of it."""
     check_count("num_states", num_states)
     check_count("num_actions", num_actions)
 
@@ -54,17 +59,31 @@ def from_function(step: Callable[[jax.Array, jax.Array], Any], num_states: int, 
         check_size(num_states, num_actions, max(map(len, parts)))
         return jnp.broadcast_arrays(*parts)
 
-    def tabulate(index: Any) -> Outcomes:
-        jax.eval_shape(outcomes, index(0), index(0))  # refuses a bad or huge model before it is built
-        table = jax.jit(jax.vmap(jax.vmap(outcomes, (None, 0)), (0, None)))
-        return Outcomes(*jax.device_get(table(np.arange(num_states, dtype=index), np.arange(num_actions, dtype=index))))
+    program, rounded = _trace(outcomes)  # refuses a bad or huge model before it is built
+    check_concrete(program.consts)
+    with float64():
+        wide, marked = widen(program)
+        table = jax.jit(jax.vmap(jax.vmap(jaxpr_as_fun(wide), (None, 0)), (0, None)))
+        index = program.in_avals[0].dtype
+        columns = table(np.arange(num_states, dtype=index), np.arange(num_actions, dtype=index))
+        return Outcomes(*jax.device_get(columns)), rounded or marked
 
-    # JAX divides int32 in float32, so int64 comes first. But `lax.cond` and its like refuse a mix of widths, and a
-    # function that names 32-bit types there can run only as it was written.
+
+def _trace(outcomes: Callable[..., Any]) -> tuple[ClosedJaxpr, bool]:
+    """A function of a state and an action in the widest types that it accepts, and whether those round its constants.
+
+    `lax.cond` and its like refuse a mix of widths, so one that names 32-bit types there traces only as it was written.
+    """
     for index in np.int64, np.int32:
         with contextlib.suppress(TypeError), float64():
-            return tabulate(index)
-    return tabulate(np.int32)
+            return jax.make_jaxpr(outcomes)(index(0), index(0)), False
+    try:
+        return jax.make_jaxpr(outcomes)(np.int32(0), np.int32(0)), True
+    except (TracerArrayConversionError, TracerIntegerConversionError, ConcretizationTypeError) as error:
+        raise InputError(
+            "The function gets its state and action as JAX arrays, which NumPy and Python cannot read. Index a table "
+            "as jnp.asarray(table)[state], and write jnp.where for if, and jnp's functions for NumPy's and Python's."
+        ) from error
 
 
 def from_table(table: Any) -> tuple[Outcomes, np.ndarray]:

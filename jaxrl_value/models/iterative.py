@@ -60,6 +60,22 @@ def sweep_to(problem: Problem, method: str, tol: Array, max_iterations: int) -> 
     return iterate(problem, None, tol, max_iterations, method != "value_iteration")
 
 
+def sweep_from_losses(problem: Problem, method: str, tol: Array, max_iterations: int) -> Estimate:
+    """The same where γ may be 1. A loop that pays nothing then keeps any value that it is given, however wrong.
+
+    So sweeps must rise from below the solution and from 0 in such loops, as the values of the losses alone are.
+    """
+    modified, choices = method != "value_iteration", problem.reward.shape[1] > 1
+    if not choices:
+        return sweep_to(problem, method, tol, max_iterations)
+    contracts, zero = problem.discounts[1] < 1, _first_guess(problem, False)
+    losses = problem._replace(reward=jnp.minimum(problem.reward, 0))
+    floor = _by_values(losses, Goal(tol, jnp.where(contracts, 0, max_iterations // 2)), Progress.start(zero))
+    v = jnp.where(contracts, _first_guess(problem, modified), floor.v)
+    estimate = iterate(problem, v, tol, max_iterations - floor.iterations, modified)
+    return estimate._replace(iterations=estimate.iterations + floor.iterations)
+
+
 def _first_guess(problem: Problem, from_below: bool) -> Array:
     """Zero, or a constant below the solution, from which the values of modified policy iteration only rise."""
     v = jnp.zeros_like(problem.reward[:, 0])

@@ -1,12 +1,12 @@
 """Dense and sparse transition matrices, in our layout, QuantEcon's or pymdptoolbox's, turned into outcome lists."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxrl_value.errors import InputError, check_flag
-from jaxrl_value.models.checks import check_size, mask, numbers, state_mask
+from jaxrl_value.models.checks import check_size, mask, names_states, numbers, state_mask
 from jaxrl_value.models.convert import Outcomes, listed_pairs, pad
 
 _SAY_LAYOUT = "For pymdptoolbox's [actions, states, states], pass action_first=True."
@@ -25,10 +25,10 @@ def from_arrays(transitions: Any, rewards: Any, terminal: Any, action_first: boo
         rewards = [matrix.toarray() for matrix in rewards]
 
     def ours(name: str, value: Any) -> np.ndarray:
-        array = numbers(name, sorted(value) if isinstance(value, Set) else value)
+        array = numbers(name, value)
         return array.swapaxes(0, 1) if action_first and array.ndim == 3 else array
 
-    dense, paid, terminal = ours("P", transitions), ours("R", rewards), ours("terminal", terminal)
+    dense, paid = ours("P", transitions), ours("R", rewards)
     _check_layout(transitions, dense, paid, action_first)
     check_size(len(dense), dense.shape[1], np.count_nonzero(dense, axis=2).max(initial=1))
     shape, paid = dense.shape[:2], numbers("R", paid, dense.shape)
@@ -38,9 +38,9 @@ def from_arrays(transitions: Any, rewards: Any, terminal: Any, action_first: boo
     def look_up(table: np.ndarray) -> Callable[..., np.ndarray]:
         return lambda pair, successor: table[*np.divmod(pair, shape[1]), successor]
 
-    if terminal.ndim < 2:
+    if names_states(terminal) or ours("terminal", terminal).ndim < 2:
         return _outcomes(shape, *entries, look_up(paid), state_mask("terminal", terminal, shape[0]))
-    ends = look_up(mask("terminal", terminal, dense.shape))
+    ends = look_up(mask("terminal", ours("terminal", terminal), dense.shape))
     return _outcomes(shape, *entries, look_up(paid), np.zeros(shape[0], bool), ends)
 
 
@@ -126,13 +126,22 @@ def _outcomes(
 ) -> Outcomes:
     """The outcomes of a matrix's entries. Entering a `final` state ends an episode, unless `ends` says what does.
 
-    An empty row stays in place if its state is final. Any other keeps its reward, which may make it illegal.
+    An empty row stays in place if its state is final, and may hold no reward of its own, only one that others share.
+    Any other keeps its reward, which may make it illegal.
     """
     empty = np.flatnonzero(~listed_pairs(shape, pair))
     stays = final[empty // shape[1]]
     pair, successor = np.concatenate([pair, empty]), np.concatenate([successor, empty // shape[1]])
     paid = reward(pair, successor).astype(np.float64)
-    paid[len(probability) :][stays] = 0
+    kept, unlisted = np.split(paid, [len(probability)])
+    lost = stays & np.isfinite(unlisted) & (unlisted != 0)
+    if lost.any() and (lost := lost & ~np.isin(unlisted, kept)).any():
+        raise InputError(
+            f"State {empty[lost.argmax()] // shape[1]}: its reward {unlisted[lost.argmax()]:g} would never be paid, "
+            "because R is paid for leaving a state, and this one is terminal with an empty row of P. To pay for "
+            "entering it, give a reward for each transition, such as R[:, :, state]. Otherwise write 0."
+        )
+    unlisted[stays] = 0
     terminal = ends(pair, successor) if ends else final[successor]
     return pad(shape, pair, Outcomes(successor, np.concatenate([probability, stays]), paid, terminal))
 

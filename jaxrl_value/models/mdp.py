@@ -12,6 +12,7 @@ import numpy as np
 from jaxrl_value.errors import InputError, check_count, unknown
 from jaxrl_value.models import checks, convert, matrices
 from jaxrl_value.models.layout import Grid
+from jaxrl_value.models.precision import is_traced
 
 _STATIC = {"static": True}
 
@@ -49,13 +50,22 @@ class MDP:
         return f"MDP({self.name!r}, states × actions × outcomes = {np.shape(self.next_state)})"
 
     def replace(self, **changes: Any) -> "MDP":
-        """A copy with other fields. Nothing is checked, so they may be traced."""
-        return dataclasses.replace(self, **changes)
+        """A copy with other fields, which may be traced. Only a concrete `start` is checked, as in `starting_at`."""
+        mdp = dataclasses.replace(self, **changes)
+        if "start" in changes and not is_traced(mdp.start) and np.ndim(mdp.start) < 2:
+            mdp = mdp.starting_at(mdp.start)
+        if (
+            "reward" in changes
+            and not is_traced(mdp.reward)
+            and (checks.numbers("reward", mdp.reward) == -np.inf).any()
+        ):
+            mdp = bar_actions(mdp)
+        return mdp
 
     def starting_at(self, start: Any) -> "MDP":
         """A copy whose episodes start in the state of this name, or else of this number."""
         start = str(start) if str(start) in (self.state_names or ()) else start
-        return self.replace(start=_start_distribution(start, self.num_states, self.state_names))
+        return dataclasses.replace(self, start=_start_distribution(start, self.num_states, self.state_names))
 
     def state_name(self, state: int) -> str:
         return self.state_names[state] if self.state_names else str(state)
@@ -98,6 +108,7 @@ class MDP:
         illegal action is ignored.
         `start` is a state, by number or name, or [S] probabilities.
         """
+        checks.check_concrete(next_state, probability, reward, terminal, legal, start)
         next_state = checks.numbers("next_state", next_state)
         if next_state.ndim != 3:
             raise InputError(f"next_state must have shape [states, actions, outcomes], not {next_state.shape}.")
@@ -131,6 +142,7 @@ class MDP:
         that do, [S, A, S']. With `action_first`, arrays of three axes are pymdptoolbox's [A, S, S'], or lists of an
         [S, S'] matrix per action.
         """
+        checks.check_concrete(P, R, terminal)
         return cls.from_outcomes(*matrices.from_arrays(P, R, terminal, action_first), **options)
 
     @classmethod
@@ -143,6 +155,7 @@ class MDP:
         or as an [S] mask. With QuantEcon's `s_indices` and `a_indices`, row i of P and entry i of R are those of that
         state and action, and a pair that is not listed is illegal.
         """
+        checks.check_concrete(P, R, terminal, s_indices, a_indices)
         if s_indices is not None or a_indices is not None:
             P, R = matrices.spread_pairs(P, R, s_indices, a_indices)
         return cls.from_outcomes(*matrices.from_sparse(P, R, terminal), **options)
@@ -153,7 +166,10 @@ class MDP:
 
         It runs in float64, whatever your JAX settings are.
         """
-        return cls.from_outcomes(*convert.from_function(step, num_states, num_actions), **options)
+        outcomes, rounded = convert.from_function(step, num_states, num_actions)
+        mdp = cls.from_outcomes(*outcomes, **options)
+        # By that type the solvers know to allow for the rounding of probabilities and rewards.
+        return mdp.replace(probability=mdp.probability.astype(np.float32)) if rounded else mdp
 
     @classmethod
     def from_gymnasium(cls, env: Any, **options: Any) -> "MDP":
@@ -173,16 +189,33 @@ class MDP:
         from jaxrl_value.models.csv_model import read_transitions
 
         outcomes, found = read_transitions(Path(path))
-        return cls.from_outcomes(*outcomes, **found | options)
+        start = options.pop("start", None)
+        mdp = cls.from_outcomes(*outcomes, **found | options)
+        return mdp if start is None else mdp.starting_at(start)
+
+
+def bar_actions(mdp: MDP) -> MDP:
+    """`mdp` with its rewards of -inf made illegal actions. As padding beside real outcomes, they bar nothing."""
+    shape = mdp.next_state.shape
+    reward = checks.numbers("reward", mdp.reward, shape)
+    possible = checks.numbers("probability", mdp.probability, shape) > 0
+    barred = reward == -np.inf
+    legal = checks.legal_mask(mdp.legal, shape[:2]) & ~(barred & (possible | ~possible.any(-1, keepdims=True))).any(-1)
+    if not is_traced(legal):
+        _check_choice(legal, mdp)
+    return dataclasses.replace(mdp, reward=reward.__array_namespace__().where(barred, 0, reward), legal=legal)
+
+
+def _check_choice(legal: np.ndarray, mdp: MDP) -> None:
+    checks.refuse(~legal.any(axis=1), legal, mdp.place, "it has no legal action")
 
 
 def _finish(draft: MDP) -> MDP:
     """Check a model whose arrays are our own copies, and make its illegal actions harmless."""
-    barred, possible = np.isneginf(draft.reward), draft.probability > 0
-    if barred.any():  # as padding beside real outcomes, it bars nothing
-        draft.legal[(barred & (possible | ~possible.any(-1, keepdims=True))).any(-1)] = False
-        draft.reward[barred] = 0
-    checks.refuse(~draft.legal.any(axis=1), draft.start, draft.place, "it has no legal action")
+    possible = draft.probability > 0
+    if np.isneginf(draft.reward).any():
+        draft = bar_actions(draft)
+    _check_choice(draft.legal, draft)
     illegal = np.nonzero(~draft.legal)
     draft.probability[illegal] = np.arange(draft.probability.shape[2]) == 0
     draft.reward[illegal], draft.terminal[illegal] = 0, False

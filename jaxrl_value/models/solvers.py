@@ -26,8 +26,8 @@ from jaxrl_value.models.bellman import (
 from jaxrl_value.models.convert import Outcomes
 from jaxrl_value.models.discounted import solve_discounted
 from jaxrl_value.models.episodic import Episodic
-from jaxrl_value.models.iterative import induct, sweep_to
-from jaxrl_value.models.mdp import MDP
+from jaxrl_value.models.iterative import induct, sweep_from_losses, sweep_to
+from jaxrl_value.models.mdp import MDP, bar_actions
 from jaxrl_value.models.policies import read_policy, under_policy
 from jaxrl_value.models.precision import Roundoff, is_traced, roundoff
 from jaxrl_value.models.refinement import solve_finely
@@ -88,7 +88,7 @@ def evaluate_policy(
     if method not in EVALUATION_METHODS:
         raise unknown("method", method, EVALUATION_METHODS)
     mdp = _checked(mdp)
-    question = _Question(mdp, read_policy(mdp, policy), gamma, horizon)
+    question = _Question(mdp, read_policy(_barred(mdp) if isinstance(policy, str) else mdp, policy), gamma, horizon)
     return _answer(question, EVALUATION_METHODS[method], tol, max_iterations)
 
 
@@ -97,12 +97,18 @@ def _checked(mdp: MDP) -> MDP:
     if not isinstance(mdp, MDP):
         raise InputError(f"Expected an MDP, such as the .mdp of a finite environment, not {type(mdp).__name__}.")
     shape = mdp.next_state.shape
-    return mdp.replace(
+    return dataclasses.replace(
+        mdp,
         probability=checks.numbers("probability", mdp.probability, shape),
         reward=checks.numbers("reward", mdp.reward, shape),
         terminal=checks.mask("terminal", mdp.terminal, shape),
         legal=checks.legal_mask(mdp.legal, shape[:2]),
     )
+
+
+def _barred(mdp: MDP) -> MDP:
+    """`mdp` without the actions that traced rewards of -inf bar. `replace` has seen to concrete ones."""
+    return bar_actions(mdp) if is_traced(mdp.reward) else mdp
 
 
 class _Question(NamedTuple):
@@ -129,9 +135,13 @@ class _Question(NamedTuple):
         return whole, whole if self.policy is None else make_problem(followed, xp.asarray(True), gamma)
 
     def roundoff(self) -> Roundoff:
-        """What JAX took from the numbers on their way here. A concrete reward or policy is as its author wrote it."""
+        """What JAX took from the numbers on their way here. Narrow probabilities mark the rewards as rounded too.
+
+        Otherwise, a concrete reward or policy is as its author wrote it.
+        """
         model, policy = roundoff(self.mdp.probability), roundoff(self.policy) if is_traced(self.policy) else 0.0
-        return Roundoff(model + policy, roundoff(self.mdp.reward) if model or is_traced(self.mdp.reward) else 0.0)
+        reward = roundoff(self.mdp.reward) if model or is_traced(self.mdp.reward) else 0.0
+        return Roundoff(model + policy, max(model, reward))
 
 
 class _Request(NamedTuple):
@@ -167,6 +177,7 @@ def _answer(question: _Question, method: str, tol: float | None, max_iterations:
     if method == "policy_iteration":
         raise InputError("Linear equations are solved on the host, not under jit or vmap. Leave method out.")
     dtype = jnp.result_type(float)
+    question = question._replace(mdp=_barred(question.mdp))
     if not precision.has_float64():
         return _answer_by_callback(question, request, dtype)
     with jax.enable_x64(True):  # for this thread and this block only
@@ -177,7 +188,8 @@ def _answer_traced(question: _Question, request: _Request) -> Solution:
     whole, problem = question.problems(jnp)
     if question.horizon is not None:
         return _conclude(question, request, whole, problem, _induct(problem, question.horizon))
-    estimate = sweep_to(problem, request.method, request.target(problem.scale) / 2, request.max_iterations)
+    solver = sweep_to if not is_traced(question.gamma) and question.gamma < 1 else sweep_from_losses
+    estimate = solver(problem, request.method, request.target(problem.scale) / 2, request.max_iterations)
     return _conclude(question, request, whole, problem, estimate)
 
 
@@ -209,7 +221,7 @@ def _solve_concrete(question: _Question, request: _Request) -> Solution:
     episodic = question.horizon is None and question.gamma == 1
     whole, problem = question.problems(np if episodic or request.method == "policy_iteration" else jnp)
     mdp = question.mdp
-    if not np.isfinite(whole.noise):  # `replace` checks nothing
+    if not np.isfinite(whole.noise):  # `replace` does not check them
         checks.check_rewards(mdp.reward, mdp.place)
     if not _sums_to_one(whole):
         probability = mdp.probability.astype(np.float64)
@@ -260,31 +272,34 @@ def _conclude(
     q = compiled_action_values(whole, estimate.v)
     choices = q if question.policy is None else compiled_action_values(problem, estimate.v)
     left = request.max_iterations - estimate.iterations
-    sweeps = ties.allowance(problem, estimate.bound, request.tol > DEFAULT_TOL, left)
-    v, policy, bound, doubt = _read_off(problem, choices, estimate, sweeps)
+    v, policy, bound, doubt = _read_off(problem, choices, estimate)
     if question.policy is not None:
         policy = question.policy
     elif task:
         policy = task.policy(q, request.method, left)
     elif is_traced(doubt):
-        arguments = problem, v, doubt, bound, sweeps, question.horizon
-        policy = jax.lax.cond(doubt.any(), lambda: ties.break_ties(*arguments), lambda: policy)
+
+        def resolve(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            return jnp.zeros_like(doubt), ties.break_ties(problem, estimate, carry[0], left, question.horizon)
+
+        # Under vmap a branch would always run. This loop runs once, and only if some member of the batch needs it.
+        policy = jax.lax.while_loop(lambda carry: carry[0].any(), resolve, (doubt, policy))[1]
     elif np.asarray(doubt).any():
         place = jax.device_put if len(v) > SMALL else jax.device_get
-        policy = ties.break_ties(place(problem), place(v), place(doubt), place(bound), sweeps, question.horizon)
+        policy = ties.break_ties(place(problem), place(estimate), place(doubt), left, question.horizon)
     total = bound + _input_error(question, problem, v, bound, request.roundoff) if any(request.roundoff) else bound
     converged = total <= request.tol if request.strict else (bound <= request.tol) & (total < np.inf)
     return Solution(v, q, policy, total, converged, estimate.iterations)
 
 
 @compiled
-def _read_off(problem: Problem, q: Array, estimate: Estimate, sweeps: Array) -> tuple[Array, Array, Array, Array]:
-    """The values, the greedy policy, the bound, and the states whose action `sweeps` more could change."""
+def _read_off(problem: Problem, q: Array, estimate: Estimate) -> tuple[Array, Array, Array, Array]:
+    """The values, the greedy policy, the bound, and the states whose action is in doubt."""
     xp = q.__array_namespace__()
     v = best(q)
     size = abs(v).max()
     bound = xp.maximum(problem.discounts[1], 1e-300) * estimate.bound + rounding(problem, estimate.v, size)
-    return v, first_best(q), bound, ties.in_doubt(problem, q, v, size, xp.where(sweeps > 0, bound, 0))
+    return v, first_best(q), bound, ties.in_doubt(problem, q, v, size, bound)
 
 
 def _input_error(question: _Question, problem: Problem, v: Array, bound: Array, off: Roundoff) -> Array:

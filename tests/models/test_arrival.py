@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxrl_value.models import MDP, make_model, solve, ties
+from jaxrl_value.models import MDP, evaluate_policy, make_model, solve, ties
 from tests.models import exact
 
 METHODS = ("auto", "value_iteration", "policy_iteration", "modified_policy_iteration")
@@ -47,11 +47,33 @@ def test_under_jit_with_underflow_and_without_discount():
     assert_takes_shortest_paths(mdp, policy(field(2, 400), 0.5))
 
 
+def assert_arrives(mdp, policy):
+    """Evaluating a policy without discount is refused if it can be charged for ever."""
+    assert evaluate_policy(mdp.replace(reward=-1.0), policy, 1, method="linear").v.min() > -10 * mdp.num_states
+
+
 @each_payment
-def test_a_large_model_with_a_loose_tolerance(rewards, monkeypatch):
-    monkeypatch.setattr(ties, "LARGE", 0)
-    mdp = field(12, 90, **rewards)
-    assert_takes_shortest_paths(mdp, solve(mdp, 0.6, tol=0.01).policy)
+@pytest.mark.parametrize("shape", [(12, 90), (130, 130)], ids=["small", "large"])
+def test_it_arrives_at_any_tolerance(rewards, shape):
+    mdp = field(*shape, slip=0.1, **rewards)
+    assert (mdp.next_state.size > ties.LARGE) == (shape == (130, 130))
+    for gamma, tol in (0.6, 1e-6), (0.6, 0.01), (0.9, 0.3), (0.999, 0.05), (0.99, 1e4):
+        assert_arrives(mdp, solve(mdp, gamma, tol=tol).policy)
+
+
+def test_a_large_model_without_endings_arrives():
+    here = np.arange(ties.LARGE // 2)
+    next_state = np.where(here[:, None] == here[-1], here[-1], np.maximum(here[:, None] + [-1, 0, 1], 0))
+    mdp = MDP.from_outcomes(next_state[..., None], 1, np.where(here == here[-1], 0, -2))
+    for tol in 1e-6, 0.5:
+        assert (solve(mdp, 0.8, tol=tol, method="value_iteration").policy[:-1] == 2).all()
+
+
+def test_a_large_model_whose_ties_are_harmless_is_spared_the_work(monkeypatch):
+    monkeypatch.delattr(ties, "break_ties")
+    mdp = make_model("RandomMDP", num_states=ties.LARGE // 8)
+    answer = solve(mdp, 0.9, tol=0.01)
+    assert (np.diff(np.sort(answer.q)[:, -2:]) < answer.error_bound).any()
 
 
 @pytest.mark.parametrize(("step", "at_goal"), [(0, 1), (-1, 0)])

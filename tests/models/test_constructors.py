@@ -1,6 +1,7 @@
 """Every way to build a model gives the same one, and a bad model is refused by name."""
 
 import gymnasium
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from jaxrl_value.errors import InputError
-from jaxrl_value.models import MDP, make_model, solve
+from jaxrl_value.models import MDP, evaluate_policy, make_model, solve
 
 P = np.array([[[0.1, 0.9, 0], [1, 0, 0]], [[0.1, 0, 0.9], [1, 0, 0]], [[0.1, 0, 0.9], [1, 0, 0]]])
 R = np.array([[0, 0], [0, 1], [4, 2]])
@@ -49,6 +50,8 @@ def test_terminal_states_and_transitions():
         MDP.from_arrays(P, R, terminal=last),
         MDP.from_arrays(P, R, terminal=np.broadcast_to(last, P.shape)),
         MDP.from_sparse(per_action(P), R, terminal=last),
+        MDP.from_arrays(P, R, terminal=np.where(last)),
+        MDP.from_sparse(per_action(P), R, terminal=np.nonzero(last)),
     ):
         assert (mdp.terminal == (mdp.next_state == 2)).all()
 
@@ -95,6 +98,16 @@ def with_row(row):
         (lambda: MDP.from_sparse(P, R), "SciPy sparse"),
         (lambda: MDP.from_sparse(sparse.eye_array(4, 3), 0), "must be"),
         (lambda: MDP.from_function(lambda state, action: state, 3, 2), "must return"),
+        (lambda: MDP.from_function(lambda s, a: (s, 1, R[s, a], False), 3, 2), r"jnp.asarray\(table\)"),
+        (lambda: MDP.from_function(lambda s, a: (max(s, a), 1, 0, False), 3, 2), "jnp.where for if"),
+        (lambda: jax.jit(lambda r: MDP.from_sparse(per_action(P), [r, 0, 0]))(1.0), r"mdp.replace\(reward"),
+        (lambda: jax.jit(lambda p: MDP.from_arrays(p, R))(P), r"mdp.replace\(reward"),
+        (lambda: jax.jit(lambda r: MDP.from_function(lambda s, a: (s, 1, r, False), 3, 2))(1.0), "mdp.replace"),
+        (lambda: MDP.from_arrays(P * [[[0]], [[1]], [[1]]], [5, -1, -1], terminal=[0]), "State 0: its reward 5 would"),
+        (lambda: MDP.from_arrays(P, R).replace(reward=[0, -np.inf, 0]), "State 1: it has no legal action"),
+        (lambda: make_model("Gridworld", desc="S\t.\t \tG\n.\t\t.\t."), "line 1, cell 3 is empty"),
+        (lambda: make_model("Gridworld", desc="S\t.\t\n\t.\tG"), "line 2, cell 1 is empty"),
+        (lambda: make_model("Gridworld", desc=[["S", "", "G"]]), "line 1, cell 2 is empty"),
         (lambda: MDP.from_function(step, 10**9, 2), "too large"),
         (lambda: MDP.from_gymnasium(gymnasium.make("CartPole-v1")), "Expected a table"),
         (lambda: make_model("RandomMDP", num_states=10**9), "too large"),
@@ -112,3 +125,16 @@ def with_row(row):
 def test_bad_models(build, message):
     with pytest.raises(InputError, match=message):
         build()
+
+
+def test_tabs_as_a_margin():
+    assert make_model("Gridworld", desc="\tS\t.\t\n\n\t#\tG\n").grid.rows == ("S.", "#G")
+
+
+def test_a_replaced_reward_of_minus_infinity_bars_its_action():
+    def values(mdp):
+        return solve(mdp, 0.5).q, evaluate_policy(mdp, "uniform", 0.5).v
+
+    mdp, reward = MDP.from_arrays(P, R), np.where(R == 4, -np.inf, R)
+    for found in values(mdp.replace(reward=reward)), jax.jit(lambda r: values(mdp.replace(reward=r)))(reward):
+        jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), found, values(MDP.from_arrays(P, reward)))

@@ -6,10 +6,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxrl_value.errors import InputError
-from jaxrl_value.models import make_model, solve
+from jaxrl_value.models import MDP, make_model, solve
 
 DATA = Path(__file__).parents[2] / "examples" / "data"
 HEADER = "state,action,next_state,probability,reward,terminal\n"
+NOTED = HEADER.replace("terminal", "note")
 
 
 @pytest.fixture
@@ -131,9 +132,32 @@ def test_numbered_states_keep_their_numbers(read):
         (HEADER + 'a,go,a,1,"1,200"\n', "Line 2: the reward '1,200' is ambiguous"),
         (HEADER + "a,go,a,1,0,maybe\n", "Line 2: terminal must be"),
         (HEADER + "a,go,a,1,0,1,0\n", "Line 2: there are more cells"),
+        (NOTED + 'a,go,a,1,0,fine\na,x,a,1,2,"6 wide\na,y,a,1,-inf\n', "Line 3: a quote is left open"),
+        ('note;s;a;next;p;r\n";a;x;a;1;0,5\n";a;y;a;1;2\n', "Line 2: a quote is left open"),
+        (HEADER + 'a,go,a,1,0\n# so,"far\na,x,a,100%,(3)\n', "Line 3: a quote is left open"),
+        (NOTED + "a,go,a,1,-12,500.25\n", "Line 2: the reward may be -12 or -12,500.25"),
+        (NOTED + "a,go,a,1,3,why\na,x,a,1,2,5\n", "Line 3: the reward may be 2 or 2,5"),
+        ("s,a,next,p,done,r,owner\na,go,a,1,0,3,me\na,x,a,1,0,2,500\n", "Line 3: the reward may be 2 or 2,500"),
+        (HEADER + "a,go,a,1,2.500\na,x,a,1,(3.000.000)\n", "Line 2: the reward '2.500' is ambiguous"),
+        ("s;a;next;p;r\na;x;a;0,5;1,000.5\na;x;a;0,5;2,500\n", "Line 3: the reward '2,500' is ambiguous"),
         (HEADER.encode("utf-16"), "not UTF-8"),
     ],
 )
 def test_bad_files(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+def test_notes_and_other_columns_that_hide_nothing(read):
+    text = NOTED + 'a,x,a,1,2,"red, green, blue, pink, or grey\nsince 2020"\na,y,a,1,3.0,250\na,z,a,1,4,6" wide\n'
+    assert read(text).reward.ravel().tolist() == [2, 3, 4]
+    assert read("s,a,next,p,r,seen,done\na,x,a,1,2,250,0\na,y,a,1,3,7,1\n").reward.ravel().tolist() == [2, 3]
+
+
+def test_a_start_that_names_a_numbered_state(tmp_path):
+    path = tmp_path / "floors.csv"
+    path.write_text(HEADER + "4,x,2,1,0\n2,x,3,1,0\n3,x,4,1,0\n")
+    for mdp in MDP.from_csv(path, start=2), MDP.from_csv(path).replace(start=2), MDP.from_csv(path, start=[1, 0, 0]):
+        assert mdp.start.tolist() == [1, 0, 0]
+    with pytest.raises(InputError, match="start: the probabilities sum to 2"):
+        mdp.replace(start=[1, 1, 0])

@@ -89,3 +89,37 @@ def test_a_device_without_float64_leaves_the_work_to_the_host(monkeypatch):
     assert_array_equal(results.policy[0], solve(mdp, 0.5).policy)
     uniform = jax.jit(lambda mdp: evaluate_policy(mdp, "uniform", 0.0))(mdp)
     assert_allclose(uniform.v, mdp.reward.mean((1, 2)), rtol=1e-6)
+
+
+def share(state):
+    return jnp.mean(jnp.arange(7) < state)  # a float32
+
+
+@pytest.mark.parametrize(
+    ("reward", "truth"),
+    [
+        (lambda state: 0.1 * share(state), 0.2 / 7),
+        (lambda state: jnp.argsort(jnp.arange(3)).astype(jnp.int32)[state] / 7 * jnp.asarray(np.ones(3))[state], 2 / 7),
+        (lambda state: jax.lax.cond(state > 0, share, lambda state: -share(state), state), 2 / 7),
+        (lambda state: jax.lax.fori_loop(0, 3, lambda _, total: total + share(state), share(state)), 8 / 7),
+        (lambda state: jax.nn.relu(jnp.zeros(2, jnp.float32).at[state % 2].add(share(state)))[0], 2 / 7),
+    ],
+)
+def test_what_jax_would_compute_in_float32_is_widened(reward, truth):
+    mdp = MDP.from_function(lambda state, action: (state, 1, reward(state), False), 3, 1)
+    assert_allclose(mdp.reward[2], truth, rtol=1e-15)
+    assert solve(mdp, 0.99).error_bound < 1e-9
+
+
+def test_a_constant_that_float32_has_rounded_counts_in_the_bound():
+    result = solve(MDP.from_function(lambda state, action: (state, 1, np.pi * share(state), False), 3, 1), 0.99)
+    assert 1e-8 < abs(result.v[2] - 200 * np.pi / 7) <= result.error_bound < 1e-4
+
+
+def test_a_function_that_needs_its_float32():
+    draws = jax.random.uniform(jax.random.key(0), (3,))
+
+    def step(state, action):
+        return state, 1, jax.random.uniform(jax.random.key(0), (3,), jnp.float32)[state], False
+
+    assert_array_equal(MDP.from_function(step, 3, 1).reward.ravel(), draws)

@@ -198,3 +198,14 @@ assert models.solve(models.make_model("TwoCell"), horizon=2).v.dtype == "float64
 assert jax.numpy.zeros(1).dtype == "float32"
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_free_loops_under_jit_without_discount():
+    rng, shape, traced = np.random.default_rng(1), (5, 3, 2), jax.jit(lambda mdp: solve(mdp, 1).v)
+    for _ in range(40):
+        next_state, ends = rng.integers(5, size=shape), rng.random(shape) < 0.3
+        reward = np.where(ends, rng.integers(-3, 3, shape), rng.integers(-1, 1, shape))
+        next_state[:3, 0], ends[:3, 0], reward[:3, 0] = np.arange(3)[:, None], False, 0
+        ends[3:, :, 0] = True
+        mdp = MDP.from_outcomes(next_state, 0.5, reward, ends)
+        assert_allclose(traced(mdp), solve(mdp, 1).v, atol=1e-6)

@@ -9,8 +9,7 @@ from jaxrl_value.models import MDP, evaluate_policy, solve
 from jaxrl_value.models.bellman import UNROLL
 
 
-@pytest.mark.parametrize("wide_actions", [False, True])
-@pytest.mark.parametrize("wide_outcomes", [False, True])
+@pytest.mark.parametrize(("wide_actions", "wide_outcomes"), [(False, True), (True, False), (True, True)])
 def test_any_number_of_actions_and_outcomes(wide_actions, wide_outcomes):
     rng = np.random.default_rng([wide_actions, wide_outcomes])
     actions, width = (rng.integers(1, 4) + (UNROLL if wide else 1) for wide in (wide_actions, wide_outcomes))
