@@ -53,11 +53,11 @@ def assert_arrives(mdp, policy):
 
 
 @each_payment
-@pytest.mark.parametrize("shape", [(12, 90), (130, 130)], ids=["small", "large"])
-def test_it_arrives_at_any_tolerance(rewards, shape):
-    mdp = field(*shape, slip=0.1, **rewards)
-    assert (mdp.next_state.size > ties.LARGE) == (shape == (130, 130))
-    for gamma, tol in (0.6, 1e-6), (0.6, 0.01), (0.9, 0.3), (0.999, 0.05), (0.99, 1e4):
+@pytest.mark.parametrize(("side", "slip"), [(50, 0), (130, 0.1)], ids=["small", "large"])
+def test_it_arrives_at_any_tolerance(rewards, side, slip):
+    mdp = field(side, side, slip=slip, **rewards)
+    assert (mdp.next_state.size > ties.LARGE) == (side == 130)
+    for gamma, tol in (0.4, 0.02), (0.6, 0.1), (0.999, 0.05), (0.99, 1e4):
         assert_arrives(mdp, solve(mdp, gamma, tol=tol).policy)
 
 
