@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxrl_value.models import MDP, evaluate_policy, make_model, solve, ties
+from jaxrl_value.models import MDP, make_model, solve, ties
 from tests.models import exact
 
 METHODS = ("auto", "value_iteration", "policy_iteration", "modified_policy_iteration")
@@ -48,8 +48,12 @@ def test_under_jit_with_underflow_and_without_discount():
 
 
 def assert_arrives(mdp, policy):
-    """Evaluating a policy without discount is refused if it can be charged for ever."""
-    assert evaluate_policy(mdp.replace(reward=-1.0), policy, 1, method="linear").v.min() > -10 * mdp.num_states
+    """From every state, some run of the policy ends."""
+    next_state, ends = (table[np.arange(mdp.num_states), policy] for table in (mdp.next_state, mdp.terminal))
+    arrives = ends.any(1)
+    while (more := arrives[next_state].any(1) & ~arrives).any():
+        arrives |= more
+    assert arrives.all()
 
 
 @each_payment
