@@ -202,11 +202,11 @@ WORKLOADS = {
         {"0.10": Target(1.5)},
         repeats=3,
     ),
-    "overhead": Workload(  # a run folder and a progress bar may cost 5%
+    "overhead": Workload(  # a run folder, a progress bar and greedy evaluation may cost 8%
         "dqn",
         DQN | {"total_steps": 140_000, "record": True},
         ("unrecorded",),
-        {"0.10": Target(1 / 1.05)},
+        {"0.10": Target(1 / 1.08)},
         repeats=2,
         learned=50,
     ),

@@ -20,8 +20,10 @@ from jaxrl_value.parts.schedules import Linear, PerEpisode, PerVisit, Progress
 from jaxrl_value.parts.torsos import MLP, ConvNet, NatureCNN
 from jaxrl_value.parts.transition import Spec, Transition
 from jaxrl_value.parts.values import Categorical, Implicit, Quantile, Scalar
+from jaxrl_value.sweeps.loading import load
+from jaxrl_value.sweeps.own_code import load_policy
 from jaxrl_value.sweeps.report import Report
-from jaxrl_value.sweeps.runs import Run, Runs, load, load_policy
+from jaxrl_value.sweeps.runs import Run, Runs
 from jaxrl_value.sweeps.training import train
 
 __all__ = [

@@ -41,6 +41,16 @@ def test_train_report_and_play(run, tmp_path):
     assert Image.open(tmp_path / "sarsa-FrozenLake-v1" / "play.gif").n_frames == 7
 
 
+def test_a_list_of_settings_the_best_policy_and_going_on(run, tmp_path):
+    line = "train q_learning,sarsa TwoCell --seeds 2 --setting gamma=0.5 --setting gamma=0.9,num_envs=2 --json --set"
+    assert run(line, "total_steps=2000", "--keep", "best", "--eval-points", 3, "--out", tmp_path / "a")[0] == 0
+    options = "--set", "learning_rate=0", "--start-from", tmp_path / "a", "--eval-episodes", 2, "--out", tmp_path / "b"
+    rows = json.loads(run(line, "total_steps=20", *options)[1])["summary"]
+    assert [(row["gamma"], row["num_envs"], row["iqm"]) for row in rows] == [(0.5, 16, 500), (0.9, 2, 500)] * 2
+    first, second = (jv.load(tmp_path / name / "sarsa-TwoCell") for name in "ab")
+    assert (first.q_values([0, 1]) == second.q_values([0, 1])).all() and (second.scores["episodes"] == 2).all()
+
+
 @pytest.mark.parametrize("env", ["gymnasium:CartPole-v1", "Breakout-MinAtar", "UmbrellaChain-bsuite"])
 def test_play_draws_other_kinds_of_env(env, run, tmp_path):
     assert run(f"train dqn {env} --set total_steps=64 --set network=MLP(4) --out", tmp_path)[0] == 0

@@ -16,6 +16,7 @@ from benchmarks.worker import Settings, Trial, serve
 from jaxrl_value.models import make_model
 
 PACKAGES = ["jax", "flax", "optax", "gymnax", "gymnasium"]
+UNJUDGED = {"eval_points": 1, "eval_episodes": 1}  # the other sides evaluate nothing while they train
 
 
 def tabular(s: Settings) -> Trial:
@@ -95,7 +96,7 @@ def _training(s: Settings, agent: Any, env: Any, warm_up_steps: int) -> Trial:
 
     def train(agent: Any) -> Any:
         out = tempfile.mkdtemp(dir=s.scratch) if record else None  # a used folder would resume, not train
-        return jv.train(agent, env, seeds=seeds, out=out, progress=record)
+        return jv.train(agent, env, seeds=seeds, out=out, progress=record, **{} if record else UNJUDGED)
 
     def inspect(runs: Any) -> dict[str, Any]:
         scores = np.mean(runs.evaluate(episodes=s.episodes), axis=1).tolist() if s.episodes else []

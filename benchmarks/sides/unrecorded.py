@@ -1,4 +1,4 @@
-"""Our DQN with no run folder and no progress bar: what their overhead is measured against."""
+"""Our DQN with no run folder, progress bar or evaluation: what their overhead is measured against."""
 
 from benchmarks.sides import library
 from benchmarks.worker import Settings, serve

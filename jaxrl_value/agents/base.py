@@ -68,6 +68,14 @@ class Agent(Node, kw_only=True):
         """The greedy policy."""
         raise NotImplementedError
 
+    def inheritance(self, policy: Policy, spec: Spec) -> PyTree:
+        """The arrays that a run takes over from a trained policy. Raises InputError if it does not suit this agent."""
+        raise InputError(f"{type(self).__name__} cannot start from a policy: it defines no inheritance and inherit.")
+
+    def inherit(self, state: Any, inheritance: PyTree) -> Any:
+        """A new run's `state`, acting greedily as the policy did."""
+        raise NotImplementedError
+
     def diverged(self, state: Any) -> jax.Array:
         """Whether the values have left all reason."""
         raise NotImplementedError
@@ -90,6 +98,11 @@ class Agent(Node, kw_only=True):
         return 1
 
     @property
+    def learning_passes(self) -> float:
+        """Roughly what learning costs for each step of one env, in passes of one observation through the network."""
+        return 0.0
+
+    @property
     def constants(self) -> tuple[tuple[str, float], ...]:
         """The fields, with their values, that make a faster program when they are compiled in."""
         return ()
@@ -108,6 +121,18 @@ class Agent(Node, kw_only=True):
                 f"total_steps ({self.total_steps:,.0f}) counts the steps of all envs together, so with num_envs="
                 f"{self.num_envs:,} this agent needs at least {self.num_envs * self.cycle:,}."
             )
+
+
+def check_spaces(policy: Policy, spec: Spec) -> None:
+    """Refuse to start from a policy whose actions or bins mean something else here."""
+    for name in "action", "bins":
+        there, here = getattr(policy.spaces, name, None), getattr(spec.spaces, name)
+        if there and here and there != here:
+            raise unfit(f"its {name} is {there}, and this environment's is {here}")
+
+
+def unfit(reason: str) -> InputError:
+    return InputError(f"The runs cannot start from this policy: {reason}.")
 
 
 def is_known(*values: Any) -> bool:

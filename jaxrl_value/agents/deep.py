@@ -1,5 +1,7 @@
 """What DQN and PQN share: a Q-network, exploration, and a step of gradient descent."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,24 +9,26 @@ import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import struct
 
-from jaxrl_value.agents.base import Agent, AgentState, Info, static
+from jaxrl_value.agents.base import Agent, AgentState, Info, check_spaces, static, unfit
 from jaxrl_value.agents.optimizers import ADVICE, Factory, Optimizer
 from jaxrl_value.agents.precision import widened
 from jaxrl_value.errors import InputError, check_flag, check_number
+from jaxrl_value.parts.archive import encode
 from jaxrl_value.parts.counters import Clock
 from jaxrl_value.parts.devices import on_cpu
 from jaxrl_value.parts.exploration import epsilon_greedy, sample_action
 from jaxrl_value.parts.heads import Head, QNetwork
-from jaxrl_value.parts.policies import NetworkPolicy
+from jaxrl_value.parts.policies import NetworkPolicy, Policy
 from jaxrl_value.parts.returns import ReturnRange, horizon
 from jaxrl_value.parts.sampling import key_of, split, words
 from jaxrl_value.parts.scaling import Moments
 from jaxrl_value.parts.schedules import Linear, Schedule, check_schedule, value_at
 from jaxrl_value.parts.torsos import MLP, Torso
-from jaxrl_value.parts.transition import PyTree, Spec, Transition, size_in_bytes
+from jaxrl_value.parts.transition import PyTree, Spec, Transition, shapes, size_in_bytes
 from jaxrl_value.parts.values import Value
 
 
@@ -103,9 +107,51 @@ class DeepAgent(Agent, kw_only=True):
 
     def policy(self, state: DeepState) -> NetworkPolicy:
         spec = state.spec
-        shapes, dtypes = tuple(x.shape for x in spec.leaves), tuple(x.dtype.name for x in spec.leaves)
+        sizes, dtypes = tuple(x.shape for x in spec.leaves), tuple(x.dtype.name for x in spec.leaves)
         numbers = state.learner.params, self._fitted(state), self._unit(state), state.inputs
-        return NetworkPolicy(*numbers, self._network(spec), shapes, dtypes, spaces=spec.spaces)
+        return NetworkPolicy(*numbers, self._network(spec), sizes, dtypes, self.normalize_returns, spaces=spec.spaces)
+
+    def inheritance(self, policy: Policy, spec: Spec) -> tuple[PyTree, Moments | None, Any]:
+        """The weights, the observations' moments, and the bounds on returns under which outputs keep their meaning."""
+        network = self._network(spec)
+        if not isinstance(policy, NetworkPolicy):
+            raise unfit("it has no network")
+        check_spaces(policy, spec)
+        pairs = {
+            "network": (policy.network.torso, network.torso),
+            "head": (dataclasses.replace(policy.network.head, hold=1), dataclasses.replace(self.head, hold=1)),
+            "value": (type(policy.value).__name__, type(self._value).__name__),
+            "normalize_observations": (policy.inputs is not None, self.normalize_observations),
+            "normalize_returns": (
+                self.normalize_returns if policy.normalize_returns is None else policy.normalize_returns,
+                self.normalize_returns,
+            ),
+            "shape of observations": (policy.shapes, tuple(x.shape for x in spec.leaves)),
+            "number of actions": (policy.network.num_actions, spec.num_actions),
+        }
+        for name, (there, here) in pairs.items():
+            if encode(there) != encode(here):
+                raise unfit(
+                    f"its {name} is {' '.join(str(there).split())}, and this agent's is {' '.join(str(here).split())}"
+                )
+        inputs = self.first_moments(spec) if self.normalize_observations else None
+        wanted = _parameter_shapes(network, spec, self._value.levels(None) is not None), inputs
+        inputs = inputs and policy.inputs and policy.inputs.replace(constant=inputs.constant)
+        if shapes((policy.params, inputs)) != shapes(wanted):
+            raise unfit("its weights have other shapes or types than this agent's")
+        bound = self._value.bound_of(policy.value, policy.unit, 10 * policy.unit if self.normalize_returns else None)
+        seen = ReturnRange.start(1).replace(bound=bound)
+        unit = seen.size / 10 if self.normalize_returns else jnp.float32(1)
+        if not np.isclose(unit, policy.unit, 1e-4, 0):
+            raise unfit("its outputs are scaled, as under normalize_returns, and this agent's would be otherwise")
+        if not self._value.fitted(seen, unit).reads_like(policy.value):
+            raise unfit("its value has another range than this agent's")
+        return policy.params, inputs, bound
+
+    def inherit(self, state: Any, inheritance: tuple[PyTree, Moments | None, jax.Array]) -> Any:
+        params, inputs, bound = inheritance
+        learner = state.learner.replace(params=params, optimizer=self._optimizer.init(params))
+        return state.replace(learner=learner, inputs=inputs, seen=state.seen.replace(bound=bound))
 
     def diverged(self, state: DeepState) -> jax.Array:
         """Whether a weight is not finite, or the values reached 10,000 times what the rewards seen could add up to."""
@@ -175,7 +221,9 @@ class DeepAgent(Agent, kw_only=True):
             reward = jnp.clip(reward, -self.reward_clip, self.reward_clip)
         seen = state.seen.observe(reward, transition.terminated, self.gamma)
         clock = state.clock.tick(transition.done)
-        inputs = state.inputs and state.inputs.observe(transition.obs, self.num_envs / clock.steps.value)
+        # Inherited moments weigh as much as the whole of the new run.
+        observed = clock.steps.value + self.total_steps if state.spec.warm_start else clock.steps.value
+        inputs = state.inputs and state.inputs.observe(transition.obs, self.num_envs / observed)
         return state.replace(clock=clock, seen=seen, inputs=inputs), transition._replace(reward=reward)
 
     @property
@@ -197,6 +245,12 @@ class DeepAgent(Agent, kw_only=True):
         )
         level = jnp.maximum(learner.level, jnp.abs(details["q"]).mean())
         return Learner(params, moments, learner.updates + 1, level), error, details
+
+
+@functools.lru_cache(maxsize=64)
+def _parameter_shapes(network: QNetwork, spec: Spec, takes_levels: bool) -> PyTree:
+    example = jnp.zeros(2) if takes_levels else None
+    return jax.eval_shape(lambda: network.init(jax.random.key(0), spec.zeros(2), None, example))
 
 
 def _sum_of_squares(x: jax.Array) -> jax.Array:

@@ -113,6 +113,10 @@ class DQN(DeepAgent, kw_only=True):
         info = {"updates": due} | {name: value / due for name, value in sums.items()}
         return state.replace(learner=learner, target=target, ring=ring, credit=credit - due), info
 
+    def inherit(self, state: DQNState, inheritance: Any) -> DQNState:
+        state = super().inherit(state, inheritance)
+        return state.replace(target=jax.tree.map(jnp.copy, widened(state.learner.params)))
+
     def check(self, spec: Spec) -> None:
         super().check(spec)
         check_slot("value", self.value, Value, "Scalar(), Categorical(), Quantile() or Implicit()")
@@ -143,6 +147,10 @@ class DQN(DeepAgent, kw_only=True):
     def memory(self, state: Any) -> dict[str, int]:
         batch = 8 * self.batch_size * size_in_bytes(state.spec.leaves)
         return super().memory(state) | {"replay.capacity": size_in_bytes(state.ring), "batch_size": batch}
+
+    @property
+    def learning_passes(self) -> float:
+        return 4 * self.updates_per_step * self.batch_size / self.num_envs
 
     @property
     def constants(self) -> tuple[tuple[str, float], ...]:

@@ -4,23 +4,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import flax.linen as nn
 import jax
 import numpy as np
 
 from jaxrl_value.agents.components import parse
 from jaxrl_value.agents.optimizers import named_optimizer
 from jaxrl_value.errors import InputError, unknown
+from jaxrl_value.parts.node import fields_of
 
 T = TypeVar("T")
-
-
-def fields_of(thing: Any) -> dict[str, Any]:
-    """A component's settings by name; empty for a plain value."""
-    if not dataclasses.is_dataclass(thing) or isinstance(thing, type):
-        return {}
-    hidden = ("parent", "name") if isinstance(thing, nn.Module) else ("_class",)
-    return {f.name: getattr(thing, f.name) for f in dataclasses.fields(thing) if f.init and f.name not in hidden}
 
 
 def all_fields(thing: Any, prefix: str = "") -> dict[str, Any]:

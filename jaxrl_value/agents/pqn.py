@@ -134,5 +134,9 @@ class PQN(DeepAgent, kw_only=True):
         return self.rollout_steps
 
     @property
+    def learning_passes(self) -> float:
+        return 3 * self.epochs
+
+    @property
     def _value(self) -> Value:
         return Scalar(None)

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl_value.agents.base import Agent, AgentState, Info
+from jaxrl_value.agents.base import Agent, AgentState, Info, check_spaces, unfit
 from jaxrl_value.errors import InputError, check_number
 from jaxrl_value.parts import sampling
 from jaxrl_value.parts.control import VALID, stored
 from jaxrl_value.parts.counters import Clock
 from jaxrl_value.parts.exploration import best_value, epsilon_greedy, sample_action
-from jaxrl_value.parts.policies import TablePolicy
+from jaxrl_value.parts.policies import Policy, TablePolicy
 from jaxrl_value.parts.returns import discount
 from jaxrl_value.parts.schedules import PerVisit, Schedule, check_schedule, value_at
 from jaxrl_value.parts.segments import sum_and_count
@@ -83,6 +83,16 @@ class Tabular(Agent, kw_only=True):
 
     def policy(self, state: TableState) -> TablePolicy:
         return TablePolicy(self._apart(state.q).mean(-2), spaces=state.spec.spaces)
+
+    def inheritance(self, policy: Policy, spec: Spec) -> jax.Array:
+        shape = spec.spaces.num_states, spec.num_actions
+        if not isinstance(policy, TablePolicy) or policy.table.shape != shape:
+            raise unfit(f"this agent needs a table of {shape[0]:,} states and {shape[1]:,} actions")
+        check_spaces(policy, spec)
+        return policy.table
+
+    def inherit(self, state: TableState, inheritance: jax.Array) -> TableState:
+        return state.replace(q=jnp.tile(inheritance, self.tables))
 
     def diverged(self, state: TableState) -> jax.Array:
         return ~jnp.isfinite(state.q).all()

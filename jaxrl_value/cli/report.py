@@ -17,14 +17,8 @@ def report(
 ) -> None:
     """Print the table of results, and write it with the metrics as CSV and the figures as PNG."""
     import jaxrl_value as jv
-    from jaxrl_value.sweeps.folder import SETTINGS
 
-    found = [
-        file.parent
-        for folder in folders
-        for file in (not (folder / SETTINGS).exists() and sorted(folder.glob(f"*/{SETTINGS}"))) or [folder / SETTINGS]
-    ]
-    combined = jv.Report(*map(jv.load, found))
+    combined = jv.Report(*folders)
     output.print_report(combined, threshold, as_json)
     written = combined.write(out or folders[0] / "report", threshold)
     typer.echo(f"Wrote {', '.join(path.name for path in written)} in {written[0].parent}", err=True)
@@ -38,15 +32,13 @@ def play(
     frames: Annotated[int, typer.Option(help="Stop after this many steps.")] = 500,
 ) -> None:
     """Write a GIF of a trained policy playing one episode."""
-    import numpy as np
-
     import jaxrl_value as jv
     from jaxrl_value.sweeps.movies import write_gif
 
     check_count("--frames", frames, high=10_000)
     check_count("--seed", seed, 0, 2**30)
     runs = jv.load(folder)
-    run = int(np.nan_to_num(runs.scores["score"], nan=-np.inf).argmax()) if run is None else run
+    run = runs.best_index() if run is None else run
     check_count("--run", run, 0, len(runs) - 1)
     steps, gained = write_gif(runs[run].policy, runs.env(run), out := out or folder / "play.gif", seed, frames)
     print(f"Run {run} gained {gained:g} in {steps} steps: {out}")

@@ -57,6 +57,7 @@ class Env(Node, kw_only=True):
     spec: Spec = struct.field(pytree_node=False)
     origin: Origin | None = struct.field(pytree_node=False, default=None)
     terminal_limit: bool = struct.field(pytree_node=False, default=False)  # whether a truncation ends the task
+    traces: str = struct.field(pytree_node=False, default="")  # of users' code, so that no cache outlives its data
     on_host: ClassVar[bool] = False
 
     @property

@@ -52,9 +52,13 @@ class Episodes:
     def __init__(self, envs: Any, spec: Spec, seed: int, lives: bool = False) -> None:
         self._envs, self._spec = envs, spec
         self._parts = list(zip(spec.spaces.paths, spec.spaces.discrete, (x.dtype for x in spec.leaves), strict=True))
-        obs, info = envs.reset(seed=seed)
+        self._counts_lives = lives
+        self.reset(seed)
+
+    def reset(self, seed: int) -> None:
+        obs, info = self._envs.reset(seed=seed)
         self.view = self._view(self._arrays(obs), info)
-        self._lives = np.array(info["lives"]) if lives else None
+        self._lives = np.array(info["lives"]) if self._counts_lives else None
 
     def step(self, action: np.ndarray) -> Outcome:
         """Step every env. The outcome holds the true successors, and `view` moves on to any new episodes."""

@@ -27,7 +27,7 @@ class Dynamics:
         raise NotImplementedError
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree) -> tuple[Any, ...]:
-        """(obs, state, reward, terminated, truncated) without a reset. One that resets itself adds that (obs, state)."""
+        """(obs, state, reward, terminated, truncated) without a reset. An env that resets itself adds that pair."""
         raise NotImplementedError
 
 

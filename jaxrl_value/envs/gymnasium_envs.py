@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import multiprocessing
 import os
+import signal
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,9 @@ from jaxrl_value.envs.episodes import MASK
 from jaxrl_value.envs.host import HostEnv
 from jaxrl_value.envs.independence import check_distinct, check_independent
 from jaxrl_value.errors import InputError, NoEffect, check_count, check_flag, check_flags
+
+_VECTOR: dict[str, Any] = {"autoreset_mode": "SameStep", "copy": False}
+_GRACE_SECONDS = 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,18 +43,32 @@ class Copies:
         env = self.adapted() if self.max_steps is None else wrappers.TimeLimit(self.adapted(), int(self.max_steps))
         return wrappers.FrameStackObservation(env, self.frame_stack) if self.frame_stack > 1 else env
 
+    def here(self, num_envs: int) -> Any:
+        """A vector env in this process."""
+        from gymnasium import vector
+
+        envs = vector.SyncVectorEnv([self.one] * num_envs, **_VECTOR)
+        check_distinct(envs.envs)
+        return envs
+
+    def _in_worker(self, parent: int) -> Any:
+        """Ctrl-C and a scheduler's SIGTERM reach the workers too, which must last until the run is saved."""
+        if os.getpid() != parent:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_GRACE_SECONDS))
+        return self.one()
+
     def __call__(self, num_envs: int) -> Any:
         from gymnasium import vector
 
-        options: dict[str, Any] = {"autoreset_mode": vector.AutoresetMode.SAME_STEP, "copy": False}
         if not self.processes:
-            envs = vector.SyncVectorEnv([self.one] * num_envs, **options)
-            check_distinct(envs.envs)
-            return envs
+            return self.here(num_envs)
         if getattr(multiprocessing.current_process(), "_inheriting", False):
             os._exit(1)  # a worker that is importing the main script has come this far; its parent says why
         try:
-            return vector.AsyncVectorEnv([self.one] * num_envs, context="spawn", **options)
+            return vector.AsyncVectorEnv(
+                [functools.partial(self._in_worker, os.getpid())] * num_envs, context="spawn", **_VECTOR
+            )
         except (EOFError, ConnectionError):
             raise InputError(
                 "An environment's process ended as it started. With processes=True, each imports your script again, "

@@ -1,6 +1,8 @@
 """What stands between a user's Gymnasium environment and the library. Importing this loads Gymnasium."""
 
 import copy
+import functools
+import operator
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -36,9 +38,12 @@ class Adapter(gymnasium.Wrapper):
                 )
         self.actions = action_space(env.action_space)
         self.action_space = gymnasium.spaces.Discrete(self.actions.n)
-        self._dtype = None if self.actions.keys else env.action_space.dtype
+        self._dtype: Any = env.action_space.dtype
         tree = space_tree(env.observation_space)
-        spaces, self._structure = jax.tree.flatten(tree)
+        spaces, structure = jax.tree.flatten(tree)
+        self._unflatten = (
+            operator.itemgetter(0) if spaces[0] is tree else functools.partial(jax.tree.unflatten, structure)
+        )
         self._parts = list(zip(paths_of(tree), spaces, strict=True))
         self.mask_in_obs = isinstance(tree, dict) and MASK in tree
         self._masked: bool | None = None
@@ -50,12 +55,17 @@ class Adapter(gymnasium.Wrapper):
         return self._observation(result[0]), self._info(*result, False)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        own = self.actions.value(action)
-        obs, reward, terminated, truncated, info = self.env.step(own.astype(self._dtype) if self._dtype else own)
+        obs, reward, terminated, truncated, info = self.env.step(self._action(action))
         return self._observation(obs), _number(reward), terminated, truncated, self._info(obs, info, terminated)
 
+    def _action(self, index: Any) -> Any:
+        if not self.actions.shape:  # the usual case, which is worth its own microsecond
+            return self._dtype.type(index + self.actions.starts[0])
+        own = self.actions.value(index)
+        return own if self.actions.keys else own.astype(self._dtype)
+
     def _observation(self, obs: Any) -> Any:
-        return jax.tree.unflatten(self._structure, [_owned(obs, path, space) for path, space in self._parts])
+        return self._unflatten([_owned(obs, path, space) for path, space in self._parts])
 
     def _info(self, obs: Any, info: Mapping[str, Any], terminated: bool) -> dict[str, Any]:
         mask = obs[MASK] if self.mask_in_obs else info.get(MASK)

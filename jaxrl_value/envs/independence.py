@@ -37,11 +37,11 @@ def _same(first: Any, second: Any) -> bool:
 
 def _trace(env: Any, other: Any) -> list[Any]:
     """The first steps of a seeded episode, with those of `other` in between."""
-    with _global_draws_undone():
+    with global_draws_undone():
         seen, disturbance = [], iter(()) if other is None else _episode(other, 1)
         for step in _episode(env, 0):
             seen.append(step)
-            with _global_draws_undone():
+            with global_draws_undone():
                 next(disturbance, None)
         return seen
 
@@ -58,7 +58,7 @@ def _episode(env: Any, seed: int) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _global_draws_undone() -> Iterator[None]:
+def global_draws_undone() -> Iterator[None]:
     """To draw from NumPy's or Python's global generator is not to share a state."""
     numpy_state, python_state = np.random.get_state(), random.getstate()
     try:

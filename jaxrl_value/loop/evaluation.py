@@ -1,6 +1,9 @@
 """Greedy evaluation. Each env plays exactly one episode, so short episodes get no extra weight."""
 
-from typing import Any
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,24 +18,50 @@ from jaxrl_value.parts.sampling import fold_in, split
 from jaxrl_value.parts.transition import Transition
 
 LONGEST = 100_000  # steps, where an environment has no time limit
-_HOST_ENVS = 16
+HOST_ENVS = 16  # the most that play at once
 
 
-def evaluate(policy: Policy, env: Env, key: jax.Array, episodes: int = 32) -> Any:
-    """The undiscounted returns of `episodes` greedy episodes. With a JAX environment this works under jit and vmap."""
+class Played(NamedTuple):
+    """One episode of each env."""
+
+    returns: jax.Array
+    unfinished: jax.Array  # cut off in an environment that has no time limit
+    steps: jax.Array  # of the longest
+
+
+def evaluate(policy: Policy, env: Env, key: jax.Array, episodes: int = 32, num_envs: int = HOST_ENVS) -> Any:
+    """The undiscounted returns of `episodes` greedy episodes. With a JAX environment this works under jit and vmap.
+
+    Of a host environment, at most `num_envs` instances are open at once.
+    """
     if not isinstance(policy, Policy) or not isinstance(env, Env):
         raise InputError("evaluate takes a policy, such as agent.policy(state.agent), and an environment.")
     check_count("episodes", episodes, high=2**24)
+    check_count("num_envs", num_envs)
     _check_suits(policy, env)
-    first, later = split(key)
+    horizon = np.int32(env.spec.max_steps or LONGEST)
     if not isinstance(env, HostEnv):
-        return _play(policy, env, later, env.reset(first, episodes))
-    width, returns = min(episodes, _HOST_ENVS), []
-    for seed in np.asarray(jax.random.randint(first, (-(-episodes // width),), 0, 2**30)):
-        with env.open(width, int(seed)) as link:
-            returns.append(np.asarray(_play(policy, env.replace(origin=None), later, link.view)))
+        first, later = split(key)
+        return play(policy, env, later, env.reset(first, episodes), horizon).returns
+    width = min(episodes, num_envs)
+    with host_rounds(policy, env, key, width, horizon) as rounds:
+        return np.concatenate([played.returns for played in itertools.islice(rounds, -(-episodes // width))])[:episodes]
+
+
+@contextlib.contextmanager
+def host_rounds(policy: Policy, env: HostEnv, key: jax.Array, width: int, horizon: Any) -> Iterator[Iterator[Played]]:
+    """Rounds without end, each of `width` new episodes."""
+    seeds = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+    def rounds() -> Iterator[Played]:
+        while True:
+            played = jax.device_get(play(policy, env.replace(origin=None), key, link.view, horizon))
             link.check()
-    return np.concatenate(returns)[:episodes]
+            yield played
+            link.episodes.reset(int(seeds.integers(2**30)))
+
+    with env.open(width, int(seeds.integers(2**30))) as link:
+        yield rounds()
 
 
 def _check_suits(policy: Policy, env: Env) -> None:
@@ -48,10 +77,10 @@ def _check_suits(policy: Policy, env: Env) -> None:
 
 
 @jax.jit
-def _play(policy: Policy, env: Env, key: jax.Array, view: View) -> jax.Array:
+def play(policy: Policy, env: Env, key: jax.Array, view: View, horizon: jax.Array) -> Played:
     def unfinished(carry: Any) -> jax.Array:
         time, _, alive, _ = carry
-        return alive.any() & (time < (env.spec.max_steps or LONGEST))
+        return alive.any() & (time < horizon)
 
     def step(carry: Any) -> Any:
         time, view, alive, gained = carry
@@ -62,4 +91,5 @@ def _play(policy: Policy, env: Env, key: jax.Array, view: View) -> jax.Array:
 
     episodes = len(jax.tree.leaves(view.obs)[0])
     start = jnp.int32(0), view, jnp.ones(episodes, bool), jnp.zeros(episodes, jnp.float32)
-    return jax.lax.while_loop(unfinished, step, start)[-1]
+    time, _, alive, gained = jax.lax.while_loop(unfinished, step, start)
+    return Played(gained, alive & (env.spec.max_steps is None), time)

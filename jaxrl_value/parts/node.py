@@ -1,7 +1,9 @@
 """The base of every pytree whose subclasses differ in what they do."""
 
+import dataclasses
 from typing import Any
 
+import flax.linen as nn
 from flax import struct
 
 
@@ -13,3 +15,11 @@ class Node(struct.PyTreeNode, eq=False):
     """
 
     _class: Any = struct.field(pytree_node=False, kw_only=True, repr=False, default=property(type, lambda *_: None))
+
+
+def fields_of(thing: Any) -> dict[str, Any]:
+    """A component's settings by name; empty for a plain value."""
+    if not dataclasses.is_dataclass(thing) or isinstance(thing, type):
+        return {}
+    hidden = ("parent", "name") if isinstance(thing, nn.Module) else ("_class",)
+    return {f.name: getattr(thing, f.name) for f in dataclasses.fields(thing) if f.init and f.name not in hidden}

@@ -1,5 +1,8 @@
 """Trained policies: pure functions from observations to greedy actions, and pytrees of their parameters."""
 
+import json
+import os
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -8,13 +11,13 @@ import numpy as np
 from flax import struct
 
 from jaxrl_value.errors import InputError
-from jaxrl_value.parts import observations
+from jaxrl_value.parts import archive, observations
 from jaxrl_value.parts.exploration import greedy_action
 from jaxrl_value.parts.heads import QNetwork
 from jaxrl_value.parts.node import Node
 from jaxrl_value.parts.scaling import Moments
-from jaxrl_value.parts.spaces import Discrete, Spaces, as_array, paths_of
-from jaxrl_value.parts.transition import PyTree
+from jaxrl_value.parts.spaces import Discrete, Spaces, as_array, is_traced, paths_of
+from jaxrl_value.parts.transition import PyTree, is_key
 from jaxrl_value.parts.values import Value
 
 
@@ -42,6 +45,18 @@ class Policy(Node, eq=False):
             action = jax.tree.map(lambda x: jnp.where(possible.T, x.T, min(actions.starts) - 1).T, action)
         return jax.tree.map(lambda x: x[()], action)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the policy to a file, for `jv.load_policy`."""
+        if is_traced(self):
+            raise InputError("A policy cannot be saved under a trace. Return it from your function first.")
+        stored, file = storable(self), Path(path).expanduser()
+        if isinstance(stored, TablePolicy | NetworkPolicy) and stored.is_batch:
+            raise InputError("This holds the policies of several runs. Take one: jax.tree.map(lambda x: x[0], policy).")
+        if file.is_dir():
+            raise InputError(f"{file} is a folder. Name a file, such as {file / 'policy.npz'}.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        archive.write_file(file, stored)
+
     def read(self, obs: PyTree) -> tuple[PyTree, Any]:
         """Own observations as agents get them, and for each whether it is possible."""
         return (obs, np.True_) if self.spaces is None else observations.read(obs, self.spaces)
@@ -61,6 +76,10 @@ class LearnedPolicy(Policy, eq=False):
 class TablePolicy(LearnedPolicy, eq=False):
     table: jax.Array  # [states, actions]
 
+    @property
+    def is_batch(self) -> bool:
+        return np.ndim(self.table) > 2
+
     def read(self, obs: PyTree) -> tuple[PyTree, Any]:
         states, actions = self.table.shape[-2:]
         return observations.read(obs, self.spaces or Spaces(((),), (Discrete.of(states),), Discrete.of(actions)))
@@ -77,6 +96,11 @@ class NetworkPolicy(LearnedPolicy, eq=False):
     network: QNetwork = struct.field(pytree_node=False)
     shapes: tuple[tuple[int, ...], ...] = struct.field(pytree_node=False)  # of one observation's arrays
     dtypes: tuple[str, ...] = struct.field(pytree_node=False)
+    normalize_returns: bool | None = struct.field(pytree_node=False, default=None)  # None in format 1
+
+    @property
+    def is_batch(self) -> bool:
+        return np.ndim(self.unit) > 0
 
     def read(self, obs: PyTree) -> tuple[PyTree, Any]:
         is_list = isinstance(obs, list) or (isinstance(obs, tuple) and len(obs) > 1)
@@ -100,6 +124,47 @@ class NetworkPolicy(LearnedPolicy, eq=False):
         if given != [batch + shape for shape in self.shapes]:
             raise InputError(f"This policy takes observations of shape {list(self.shapes)}, not {given}.")
         return batch
+
+
+class OwnPolicy(Policy, eq=False):
+    """The arrays of a policy that is partly a user's own, as a file holds them. Its agent can rebuild it."""
+
+    arrays: tuple[Any, ...]
+    paths: tuple[str, ...] = struct.field(pytree_node=False)
+    kind: str = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, policy: Policy) -> "OwnPolicy":
+        own = policy.value if type(policy) is NetworkPolicy else policy
+        arrays = tuple(np.asarray(jax.random.key_data(x) if is_key(x) else x) for x in jax.tree.leaves(policy))
+        return cls(arrays, _paths(policy), "network" if archive.is_listed(own) else type(own).__name__)
+
+    def q_values(self, obs: PyTree) -> jax.Array:
+        raise InputError(archive.NEEDS_CODE.format(self.kind))
+
+    def rebuilt(self, like: Policy) -> Policy:
+        """`like`, with these arrays. They may have an axis for the runs in front."""
+        leaves, structure = jax.tree.flatten(like)
+        if _paths(like) == self.paths:
+            pairs = zip(self.arrays, leaves, strict=True)
+            arrays = [jax.random.wrap_key_data(x, dtype=to.dtype) if is_key(to) else x for x, to in pairs]
+            if all(np.shape(x)[np.ndim(x) - to.ndim :] == to.shape for x, to in zip(arrays, leaves, strict=True)):
+                return jax.tree.unflatten(structure, arrays)
+        raise InputError(f"This agent's policy has other arrays than the stored {self.kind}.")
+
+
+def storable(policy: Policy) -> Policy:
+    """`policy` if a file gives it back as it is, a user's network aside, and else its arrays."""
+    plain = policy.replace(network=policy.network.clone(torso=None)) if type(policy) is NetworkPolicy else policy
+    arrays: list[np.ndarray] = []
+    again = archive.decode(json.loads(json.dumps(archive.encode(plain, arrays))), arrays)
+    if type(again) is type(plain) and len({jax.tree.structure(again), jax.tree.structure(plain)}) == 1:
+        return policy
+    return OwnPolicy.of(policy)
+
+
+def _paths(tree: PyTree) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree))
 
 
 @jax.jit

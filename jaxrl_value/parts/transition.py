@@ -54,6 +54,7 @@ class Spec:
         channels: The axes of an image that are not its height and width, if they are known.
         in_range: Whether state indices and actions are known to be in range, so that agents need not look.
         legacy_inputs: Whether `normalize_observations` leaves integers raw and makes a constant 0, as in format 1.
+        warm_start: Whether the agent goes on from a trained policy.
     """
 
     structure: Any
@@ -68,6 +69,7 @@ class Spec:
     channels: tuple[int, ...] | None = None
     in_range: bool = False
     legacy_inputs: bool = False
+    warm_start: bool = False
 
     @classmethod
     def of(

@@ -17,6 +17,8 @@ from jaxrl_value.parts.node import Node
 from jaxrl_value.parts.returns import ReturnRange
 from jaxrl_value.parts.sampling import total, uniform
 
+_MARGIN = 0.15  # of the largest return, beyond each end that follows the returns
+
 
 def under(policy: jax.Array, prediction: jax.Array) -> jax.Array:
     """Σₐ π(a) prediction(a): [batch, actions] and [batch, actions, K] give [batch, K]."""
@@ -54,6 +56,14 @@ class Value(Node):
     def fitted(self, seen: ReturnRange, unit: jax.Array) -> "Value":
         """This value for a network whose outputs count in `unit`s of reward."""
         return self
+
+    def bound_of(self, fitted: Any, unit: Any, size: Any) -> np.ndarray:
+        """A `ReturnRange`'s bound that this value turns into `fitted`. `size` is its larger entry, if that is known."""
+        return np.array([0 if size is None else size, 0], np.float32)
+
+    def reads_like(self, other: Any) -> bool:
+        """Whether a prediction means the same to both of these fitted values."""
+        return True
 
     def mean(self, prediction: jax.Array) -> jax.Array:
         """Action values."""
@@ -104,7 +114,7 @@ class Categorical(Value):
         return self.low + (self.high - self.low) * jnp.asarray(np.linspace(0, 1, self.atoms), jnp.float32)
 
     def fitted(self, seen: ReturnRange, unit: jax.Array) -> "Categorical":
-        margin = 0.15 * seen.size
+        margin = _MARGIN * seen.size
         low = -seen.bound[1] - margin if self.low is None else self.low
         high = seen.bound[0] + margin if self.high is None else self.high
         if self.low is None and self.high is not None:  # the given end may lie beyond all returns seen so far
@@ -112,6 +122,14 @@ class Categorical(Value):
         if self.high is None and self.low is not None:
             high = jnp.maximum(high, low + margin + 0.01 * jnp.abs(low))
         return self.replace(low=low / unit, high=high / unit)
+
+    def bound_of(self, fitted: Any, unit: Any, size: Any) -> np.ndarray:
+        ends, follows = np.array([fitted.high, -fitted.low]) * np.asarray(unit), np.equal([self.high, self.low], None)  # type: ignore[call-overload]
+        size = ends.max(where=follows, initial=0) / (1 + _MARGIN) if size is None else float(size)
+        return np.where(follows, np.maximum(ends - _MARGIN * size, 0), size).astype(np.float32)
+
+    def reads_like(self, other: Any) -> bool:
+        return bool(np.allclose(self.support, other.support, 0, 1e-4 * (other.high - other.low)))
 
     def mean(self, prediction: jax.Array) -> jax.Array:
         return (jax.nn.softmax(prediction) * self.support).sum(-1)

@@ -1,5 +1,7 @@
 """What fits: how many runs go in a group, and how many groups run at once."""
 
+import contextlib
+import functools
 import math
 import os
 from pathlib import Path
@@ -19,10 +21,14 @@ _GROUP_WORK = 2**18
 _LARGEST_CPU_GROUP = 512
 _GROUP_BYTES = 2**26
 SHARED_WORK = 2**24  # from here on, a lone run gains from splitting each operation across the cores
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may use, within any container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = _limits("", "cpu.max") + _limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return min([count, *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def host_memory() -> int:
@@ -31,17 +37,24 @@ def host_memory() -> int:
     room = [psutil.virtual_memory().available]
     if hasattr(process, "rlimit") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
         room.append(cap - process.memory_info().vms)
-    for file in _cgroup_limits():
-        if file.exists() and (text := file.read_text().strip()).isdigit():
-            room.append(int(text) - process.memory_info().rss)
+    for (limit,) in _limits("", "memory.max") + _limits("memory", "memory.limit_in_bytes"):
+        room.append(limit - process.memory_info().rss)
     return max(min(room), 0)
 
 
-def _cgroup_limits() -> list[Path]:
-    membership = Path("/proc/self/cgroup")
-    group = Path(membership.read_text().split(":")[-1].strip()) if membership.exists() else Path("/")
-    folders = [Path(f"/sys/fs/cgroup{folder}") for folder in (group, *group.parents)]
-    return [*(folder / "memory.max" for folder in folders), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
+@functools.cache
+def _limits(controller: str, *names: str) -> list[list[int]]:
+    """The numbers in these files of this process's cgroup and of each above it. Version 2 has no named controllers."""
+    found = []
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controller in controllers.split(","):
+            for level in (Path(group), *Path(group).parents):
+                with contextlib.suppress(FileNotFoundError, PermissionError):
+                    folder = _CGROUPS / controller / level.relative_to("/")
+                    words = [word for name in names for word in (folder / name).read_text().split()]
+                    found += [list(map(int, words))] if all(word.isdigit() for word in words) else []
+    return found
 
 
 def device_memory(devices: list[Any]) -> int:

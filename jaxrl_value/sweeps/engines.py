@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from jaxrl_value.envs.host import HostEnv
 from jaxrl_value.loop import core
 from jaxrl_value.parts.control import select
 from jaxrl_value.parts.sampling import key_of
-from jaxrl_value.parts.transition import PyTree, shapes
+from jaxrl_value.parts.transition import PyTree, is_key, shapes
 from jaxrl_value.sweeps.plan import LOG_POINTS
 from jaxrl_value.sweeps.programs import Layout, grouped
 
@@ -47,6 +48,11 @@ def _advance(agent: Agent, env: Env, state: core.TrainState, stretches: jax.Arra
     return jax.lax.fori_loop(np.int32(0), (stretches > 0).sum(dtype=jnp.int32), stretch, (state, table))
 
 
+def _inherit(agent: Agent, env: Env, own: tuple[core.TrainState, PyTree]) -> core.TrainState:
+    state, inheritance = own
+    return state.replace(agent=agent.inherit(state.agent, inheritance))
+
+
 def _finish(agent: Agent, env: Env, state: core.TrainState) -> Any:
     return agent.policy(state.agent), agent.diverged(state.agent)
 
@@ -56,6 +62,13 @@ def state_shapes(structure: Any, leaves: tuple[tuple[Any, Any], ...], x64: bool)
     """The shapes of one run's state, for a program's signature. Nothing is allocated or compiled."""
     agent, env = structure.unflatten([jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
     return jax.eval_shape(_start, agent, env, np.uint32(0))
+
+
+@functools.lru_cache(maxsize=256)
+def policy_shapes(structure: Any, leaves: tuple[tuple[Any, Any], ...], x64: bool) -> PyTree:
+    """Likewise, those of one run's policy."""
+    agent, env = structure.unflatten([jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
+    return jax.eval_shape(_finish, agent, env, state_shapes(structure, leaves, x64))[0]
 
 
 class Engine:
@@ -83,9 +96,17 @@ class Engine:
     def start(self, numbers: Numbers, seeds: Sequence[int]) -> core.TrainState:
         return self._start(*numbers, self.layout.place(np.array(seeds, np.uint32)))
 
+    def inherit(self, numbers: Numbers, state: core.TrainState, inheritances: Sequence[PyTree]) -> core.TrainState:
+        rows = self.layout.place(jax.tree.map(lambda *each: np.stack(each), *inheritances))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Some donated buffers")  # those of the weights that are replaced
+            return grouped(_inherit, self.layout, donate=True)(*numbers, (state, rows))
+
     def finish(self, numbers: Numbers, state: core.TrainState, runs: int) -> tuple[PyTree, np.ndarray]:
         """Each run's policy, and whether it diverged."""
-        return jax.tree.map(lambda x: np.array(x[:runs]), self.layout.rows(self._finish(*numbers, state)))
+        return jax.tree.map(
+            lambda x: x[:runs] if is_key(x) else np.array(x[:runs]), self.layout.rows(self._finish(*numbers, state))
+        )
 
     @contextlib.contextmanager
     def running(self, numbers: Numbers, env: Env, state: core.TrainState) -> Iterator[Advance]:

@@ -6,97 +6,100 @@ import importlib.metadata
 import json
 import os
 import platform
-import shutil
-from collections.abc import Callable, Iterator
+import re
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
-import jax
+import numpy as np
 
 from jaxrl_value import __version__
 from jaxrl_value.agents.base import Agent
 from jaxrl_value.envs.base import Env
-from jaxrl_value.envs.registry import COMMON_OPTIONS, HOST_PREFIX, is_model_file, make_env
+from jaxrl_value.envs.registry import COMMON_OPTIONS, HOST_PREFIX, leniently
 from jaxrl_value.errors import InputError
 from jaxrl_value.loop.core import check_pair
 from jaxrl_value.models import MDP
-from jaxrl_value.sweeps import migrations
-from jaxrl_value.sweeps.encoding import FORMAT, Foreign, check_format, decode, encode, pack, unpack, write_whole
-from jaxrl_value.sweeps.plan import ENV_PREFIX, Sweep
+from jaxrl_value.parts.archive import (
+    FORMAT,
+    Damaged,
+    check_format,
+    decode,
+    pack,
+    read_file,
+    sync_folder,
+    unpack,
+    write_file,
+)
+from jaxrl_value.sweeps import checkpoints, migrations
+from jaxrl_value.sweeps.descriptions import is_stored_model
+from jaxrl_value.sweeps.encoding import write_whole
+from jaxrl_value.sweeps.ledger import Foreigner, Ledger, has_foreign
+from jaxrl_value.sweeps.plan import ENV_PREFIX, Evaluation, Grid, Sweep
 from jaxrl_value.sweeps.results import Result
 
 SETTINGS, _LOCK, _MODEL = "settings.json", ".lock", "model.npz"
-_BEFORE_SETTINGS = {_LOCK, _MODEL, f"{_MODEL}.partial", f"{SETTINGS}.partial"}
-
-
-def describe(agent: Agent, env: Env) -> dict[str, Any]:
-    """What makes two requests the same, apart from their seeds and grid."""
-    source, options = (env.origin.source, env.origin.options) if env.origin else (env, {})
-    if is_model_file(source) or isinstance(source, MDP):  # by content, wherever the file lies
-        source = {"model": [encode(x)["crc32"] for x in jax.tree.leaves(env.mdp)]}
-    elif not isinstance(source, str):
-        source = encode(source)
-    return {"agent": encode(agent), "env": {"name": env.name, "source": source, "options": encode(options)["dict"]}}
-
-
-def _request(sweep: Sweep) -> dict[str, Any]:
-    grid = [[name, encode(values)] for name, values in sweep.grid.items()]
-    return describe(sweep.agent, sweep.env) | {"seeds": sweep.seeds, "grid": grid}
-
-
-def difference(old: Any, new: Any, path: str = "") -> str | None:
-    """The first place where two descriptions differ."""
-    if isinstance(old, dict) and isinstance(new, dict) and old.get("class") == new.get("class"):
-        inner = (difference(old.get(k), new.get(k), path if k == "fields" else f"{path}.{k}") for k in old | new)
-        return next(filter(None, inner), None)
-    return None if old == new else f"{path[1:]} is {json.dumps(old)[:80]} there and {json.dumps(new)[:80]} here"
+_OURS_TO_BE = re.compile(
+    rf"({SETTINGS}|{_MODEL})(\.\w+)?\.partial|{_MODEL}"
+)  # what a first call leaves if it is killed
+_LOGS = re.compile(r"\..*|.*\.(log|out|err|txt|jsonl|[oe]\d+)|.*tfevents.*|logs?|std(out|err)", re.IGNORECASE)
 
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().resolve()
 
-    def settings(self) -> dict[str, Any]:
+    def ledger(self) -> Ledger | None:
+        """None if nothing has been started here."""
         file = self.path / SETTINGS
-        if not file.is_file():
-            raise InputError(f"{self.path} is not a run folder: it has no {SETTINGS}.")
         try:
-            settings = json.loads(file.read_bytes())
-            check_format(settings["format"], self.path)
-            return {key: settings[key] for key in ("format", "agent", "env", "seeds", "grid", "groups")}
+            stored = json.loads(file.read_bytes())
+            check_format(stored["format"], self.path)
+            return Ledger.of(stored)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
         except InputError:
             raise
         except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{file} is damaged, or was not written by jaxrl_value ({error!r}).") from error
+            raise Damaged(file) from error
 
-    def sweep_of(self, agent: Agent, env: Env, seeds: Any, grid: Any) -> Sweep:
+    def sweep_of(self, agent: Agent, env: Env, seeds: Any, grid: Grid, **options: Any) -> Sweep:
         """A request for this folder, checked."""
         check_pair("train", agent, env)
-        if not (self.path / SETTINGS).exists() or (stored := self.settings())["format"] > 1:
-            return Sweep.of(agent, env, seeds, grid)
-        return Sweep.of(migrations.agent_of_format_1(agent, env, stored["agent"]), env, seeds, grid, 1)
+        if (ledger := self.ledger()) and ledger.rules == 1:
+            return Sweep.of(
+                migrations.agent_of_format_1(agent, env, ledger.agent), env, seeds, grid, rules=1, **options
+            )
+        return Sweep.of(agent, env, seeds, grid, **options)
 
-    def check(self, sweep: Sweep) -> None:
-        """Refuse a folder that holds anything but this very sweep."""
+    def admit(self, sweep: Sweep) -> tuple[Ledger, list[int]]:
+        """The ledger with the request's settings, and their numbers. Nothing is written."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, not a folder.")
-        if (self.path / SETTINGS).exists():
-            stored = {key: value for key, value in self.settings().items() if key not in ("format", "groups")}
-            request, options = _request(sweep), stored["env"]["options"]
-            if sweep.format == 1:
-                for name in options.keys() - request["env"]["options"].keys():
-                    if migrations.is_idle(sweep.env, name, decode(options[name])):
-                        del options[name]
-            if found := difference(stored, request):
-                raise InputError(f"{self.path} holds runs with other settings: {found}. Choose another folder.")
-        elif (names := {path.name for path in self.path.glob("*")}) and not {_LOCK} <= names <= _BEFORE_SETTINGS:
-            raise InputError(f"{self.path} holds other files, such as {max(names)}. Choose a new or empty folder.")
+        ledger = self.ledger()
+        if ledger is None and self.path.exists():
+            names = {path.name for path in self.path.iterdir()}
+            others = [n for n in names if not _LOGS.fullmatch(n) and not (_LOCK in names and _OURS_TO_BE.fullmatch(n))]
+            if others:
+                raise InputError(f"{self.path} holds other files, such as {max(others)}. Choose a new or empty folder.")
+        ledger = ledger or Ledger.empty(sweep)
+        try:
+            if ledger.identity is None and is_stored_model(ledger.env) and sweep.env.origin and sweep.env.origin.mdp:
+                there, here = read_file(self.path / _MODEL).max_steps, sweep.env.mdp.max_steps
+                if there != here:
+                    raise Foreigner(f"the model's max_steps is {there} there and {here} here")
+            return ledger, ledger.admit(sweep)
+        except Foreigner as other:
+            longer = ", and to go on from these runs pass this one as start_from" * ("total_steps" in str(other))
+            raise InputError(
+                f"{self.path} holds runs with other settings: {other}. Choose another folder{longer}."
+            ) from None
 
     @contextlib.contextmanager
-    def claim(self, sweep: Sweep) -> Iterator[None]:
+    def claim(self) -> Iterator[None]:
         """Hold the folder for writing. The system frees the lock when the process ends, however it ends."""
-        self.check(sweep)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=0)
@@ -105,66 +108,98 @@ class Folder:
                 f"Another process is writing {self.path}. Wait for it, or choose another folder."
             ) from None
         with lock:
-            self.check(sweep)
             yield
 
-    def groups(self, sweep: Sweep, propose: Callable[[], list[list[int]]]) -> list[list[int]]:
-        """How the runs are grouped: as stored, so that a resumed run rounds alike, or else as proposed."""
-        if not (self.path / SETTINGS).exists():
-            request, proposal = _request(sweep), propose()
-            if isinstance(request["env"]["source"], dict) and "model" in request["env"]["source"]:
-                write_whole(self.path / _MODEL, pack(sweep.env.mdp))
-            names = "jax", "jaxlib", "flax", "optax", "gymnax", "gymnasium", "numpy", "orbax-checkpoint"
-            versions = {"jaxrl_value": __version__, "python": platform.python_version()}
-            versions |= {name: importlib.metadata.version(name) for name in names}
-            settings = {"format": FORMAT, "versions": versions, **request, "groups": proposal}
-            write_whole(self.path / SETTINGS, json.dumps(settings, indent=1).encode())
-        return self.settings()["groups"]
-
-    def holds_model(self) -> bool:
-        return (self.path / _MODEL).exists()
+    def write_ledger(self, ledger: Ledger, env: Env) -> None:
+        if is_stored_model(ledger.env) and not (self.path / SETTINGS).exists():
+            write_file(self.path / _MODEL, env.mdp)
+        names = "jax", "jaxlib", "flax", "optax", "gymnax", "gymnasium", "numpy"
+        versions = {"jaxrl_value": __version__, "python": platform.python_version()}
+        versions |= {name: importlib.metadata.version(name) for name in names}
+        fields = {"format": FORMAT, "versions": versions, **vars(ledger)}
+        lines = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
+        write_whole(self.path / SETTINGS, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+        sync_folder(self.path.parent)
 
     def checkpoints(self, group: int) -> Path:
         return self.path / "checkpoints" / f"{group:05d}"
 
-    def _result_file(self, group: int) -> Path:
-        return self.path / "results" / f"{group:05d}.npz"
+    def _file(self, kind: str, group: int) -> Path:
+        return self.path / f"{kind}/{group:05d}.npz"
 
-    def read(self, group: int) -> Result | None:
-        file = self._result_file(group)
-        if not file.exists():
-            return None
+    def read(self, group: int, asked: Evaluation | None = None) -> Result | None:
+        """A finished group. Its scores are left out if others are `asked` for."""
+        file = self._file("results", group)
         try:
-            return Result(**unpack(file.read_bytes(), file))
-        except InputError as error:
-            raise InputError(f"{error} Delete it and run the same command again to redo its runs.") from error
+            content = file.read_bytes()
+        except FileNotFoundError:
+            return None
+
+        def whole() -> Result:
+            try:
+                return Result.of(**unpack(content, file))
+            except Damaged as error:
+                raise InputError(f"{error} Move it away and run the same command again to redo its runs.") from error
+
+        try:
+            short = read_file(self._file("scores", group))
+        except (FileNotFoundError, Damaged):  # it can be made again
+            short = None
+        if short is None or short["crc32"] != zlib.crc32(content):
+            return whole() if asked is None or asked.episodes is None else dataclasses.replace(whole(), scores=None)
+        table = short["table"]
+        metrics, scores = (
+            {name: table[kind][name] for name in table.dtype[kind].names} for kind in ("metrics", "scores")
+        )
+        fit = asked is None or asked.episodes == short["episodes"]
+        return Result(table["runs"], lambda: whole().policy, table["diverged"], metrics, scores if fit else None)
 
     def write(self, group: int, result: Result) -> None:
-        file = self._result_file(group)
+        self._write(self._file("results", group), result.stored())
+        checkpoints.remove_all(self.checkpoints(group))
+
+    def write_scores(self, group: int, result: Result, episodes: int | None) -> None:
+        """With all else that a report needs, in one array, so that thousands of groups open quickly."""
+        assert result.scores
+        columns = {"runs": result.runs, "diverged": result.diverged}
+        table = _table(columns | {"metrics": _table(result.metrics), "scores": _table(result.scores)})
+        crc32 = zlib.crc32(self._file("results", group).read_bytes())
+        self._write(self._file("scores", group), {"table": table, "episodes": episodes, "crc32": crc32})
+
+    def _write(self, file: Path, value: Any) -> None:
         try:
-            file.parent.mkdir(exist_ok=True)
-            write_whole(file, pack(result._asdict()))
+            if not file.parent.exists():
+                file.parent.mkdir(exist_ok=True)
+                sync_folder(self.path)
+            write_whole(file, pack(value))
         except OSError as error:
             raise OSError(
                 f"Could not write {file}: {error.strerror}. Make room and run the same command again."
             ) from error
-        shutil.rmtree(self.checkpoints(group), ignore_errors=True)
 
-    def make_env(self) -> Env:
+    def make_env(self, ledger: Ledger) -> Env:
         """The stored environment, if making it runs none of a user's code."""
-        settings = self.settings()
-        stored = settings["env"]
+        stored = ledger.env
         source, options = stored["source"], {name: decode(value) for name, value in stored["options"].items()}
-        if isinstance(source, dict) and "model" in source:
-            source = model = unpack((self.path / _MODEL).read_bytes(), self.path / _MODEL)
-            swept = [name.removeprefix(ENV_PREFIX) for name, _ in settings["grid"] if name.startswith(ENV_PREFIX)]
-            if model.grid and {*options, *swept} - {*COMMON_OPTIONS, "start"}:  # those of a text map
+        if is_stored_model(stored):
+            source = model = read_file(self.path / _MODEL)
+            swept = {name for entry in ledger.settings for name in entry["values"] if name.startswith(ENV_PREFIX)}
+            given = {*options, *(name.removeprefix(ENV_PREFIX) for name in swept)}
+            if model.grid and given - {*COMMON_OPTIONS, "start"}:  # those of a text map
                 source, options = "Gridworld", options | {"desc": model.grid.rows}
         # Gymnasium imports the module of an id such as "module:Env-v0".
         known = isinstance(source, MDP) or (isinstance(source, str) and ":" not in source.removeprefix(HOST_PREFIX))
-        if not known or any(isinstance(x, Foreign) for x in jax.tree.leaves(options)):
+        if not known or has_foreign(options):
             raise InputError(
                 f"{stored['name']} is your own environment, and files hold no code. Pass jv.load(..., env=)."
             )
-        env = migrations.env_of_format_1(source, options) if settings["format"] == 1 else make_env(source, **options)
+        env = migrations.env_of_format_1(source, options) if ledger.rules == 1 else leniently(source, options)[0]
         return env.replace(origin=env.origin and dataclasses.replace(env.origin, name=stored["name"]))
+
+
+def _table(columns: dict[str, np.ndarray]) -> np.ndarray:
+    """A structured array with a row for each run."""
+    table = np.empty(len(next(iter(columns.values()))), [(name, x.dtype, x.shape[1:]) for name, x in columns.items()])
+    for name, x in columns.items():
+        table[name] = x
+    return table

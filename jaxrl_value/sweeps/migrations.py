@@ -8,16 +8,17 @@ import jax
 import numpy as np
 
 from jaxrl_value.agents.base import Agent
-from jaxrl_value.agents.fields import all_fields, fields_of
+from jaxrl_value.agents.fields import all_fields
 from jaxrl_value.agents.recipes import RECIPES, from_presets, read_presets
 from jaxrl_value.envs import atari
 from jaxrl_value.envs.base import Env
 from jaxrl_value.envs.gymnax_tasks import DERIVED
 from jaxrl_value.envs.registry import HOST_PREFIX, leniently, recipe
 from jaxrl_value.errors import InputError
+from jaxrl_value.parts.archive import encode
 from jaxrl_value.parts.images import plain_channel_axes
+from jaxrl_value.parts.node import fields_of
 from jaxrl_value.parts.values import Categorical
-from jaxrl_value.sweeps.encoding import encode
 
 
 def env_of_format_1(source: Any, options: dict[str, Any]) -> Env:
@@ -35,10 +36,10 @@ def env_of_format_1(source: Any, options: dict[str, Any]) -> Env:
     return env.replace(spec=spec, terminal_limit=False, origin=origin)
 
 
-def agent_of_format_1(agent: Agent, env: Env, stored: Any) -> Agent:
+def agent_of_format_1(agent: Agent, env: Env | None, stored: Any) -> Agent:
     """What the call that made `agent` made then, if that is the `stored` agent; else `agent`."""
     candidates = [agent]
-    if isinstance(agent.name, str) and agent.name in RECIPES and type(agent) is RECIPES[agent.name][0]:
+    if env and isinstance(agent.name, str) and agent.name in RECIPES and type(agent) is RECIPES[agent.name][0]:
         candidates += _by_old_presets(agent, env)
     for candidate in list(candidates):
         if isinstance(value := getattr(candidate, "value", None), Categorical):

@@ -3,23 +3,23 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_value.agents.base import Agent
 from jaxrl_value.envs.base import Env
-from jaxrl_value.errors import InputError, check_count
-from jaxrl_value.parts.policies import NetworkPolicy, Policy
+from jaxrl_value.errors import check_count
+from jaxrl_value.parts.policies import Policy
 from jaxrl_value.sweeps import scoring
-from jaxrl_value.sweeps.encoding import decode, encode, label, pack, unpack, write_whole
-from jaxrl_value.sweeps.folder import Folder, describe, difference
-from jaxrl_value.sweeps.plan import Setting, Sweep, agent_in, combinations
-from jaxrl_value.sweeps.results import Result
+from jaxrl_value.sweeps.encoding import label
+from jaxrl_value.sweeps.greedy import row
+from jaxrl_value.sweeps.identity import Identity
+from jaxrl_value.sweeps.plan import Setting, Sweep, Values
+from jaxrl_value.sweeps.results import GREEDY, Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,19 +28,44 @@ if TYPE_CHECKING:
     from jaxrl_value.sweeps.report import Report
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+class Catalogue(NamedTuple):
+    """What is known of the settings of some runs, each by its number."""
+
+    agent_name: str
+    env_name: str
+    env_options: Values  # as labels
+    values: list[Values]
+    labels: list[Values]
+    keep: str
+    warm_start: bool
+    setting: Callable[[int], Setting]
+    identity: Callable[[int], Identity]
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Run:
     """One seed in one setting. `policy` is a pure function from observations to greedy actions."""
 
     seed: int
     setting: dict[str, Any]
     policy: Policy
-    metrics: dict[str, np.ndarray]
     diverged: bool
+    _runs: "Runs"
+    _index: int
+
+    @property
+    def metrics(self) -> dict[str, np.ndarray]:
+        """Each metric at each log point."""
+        logged = ~np.isnan(self._runs.metrics["steps"][self._index])
+        return {name: values[self._index, logged] for name, values in self._runs.metrics.items()}
+
+    @property
+    def score(self) -> float:
+        return float(self._runs.scores["score"][self._index])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the policy alone to a file, for `jv.load_policy`."""
-        write_whole(Path(path), pack(self.policy))
+        self.policy.save(path)
 
     def __repr__(self) -> str:
         return f"<Run seed={self.seed} setting={self.setting}>"
@@ -50,56 +75,92 @@ class Runs:
     """Runs ordered by setting, then seed. Arrays that its methods return have a row for each run.
 
     Attributes:
-        seeds: The seeds of each setting.
         settings: Each setting's values from the grid.
+        seeds: Every seed. In a folder that has grown, a setting may lack some.
+        keys: For each run, the number of its setting and its seed.
+        unfinished: The same for the runs of a folder that have no result yet.
     """
 
     def __init__(
         self,
-        names: tuple[str, str],
-        seeds: list[int],
-        grid: dict[str, list[Any]],
+        catalogue: Catalogue,
+        keys: list[tuple[int, int]],
         results: list[Result],
-        sweep: Callable[[], Sweep],
+        unfinished: Sequence[tuple[int, int]] = (),
     ) -> None:
-        self.agent_name, self.env_name = names
-        self.seeds, self.settings = seeds, combinations(grid)
-        self._results, self._sweep = sorted(results, key=lambda result: result.runs[0]), functools.cache(sweep)
-        self._places = {int(run): (result, i) for result in results for i, run in enumerate(result.runs)}
+        self.catalogue, self.keys, self.unfinished = catalogue, keys, list(unfinished)
+        self.agent_name, self.env_name, self.settings = catalogue.agent_name, catalogue.env_name, catalogue.values
+        self.seeds = list(dict.fromkeys(seed for _, seed in keys))
+        self._results = sorted(results, key=lambda result: result.runs[0])
+        self._places = {run: (result, i) for result in results for i, run in enumerate(result.runs.tolist())}
 
     @classmethod
     def of(cls, sweep: Sweep, results: list[Result]) -> "Runs":
-        results = _with_own_networks(results, lambda run: sweep.setting(run).agent)
-        results = _with_spaces(results, sweep)
-        return cls((_name(sweep.agent), sweep.env.name), sweep.seeds, sweep.grid, results, lambda: sweep)
+        settings, origin = sweep.settings, sweep.env.origin
+        catalogue = Catalogue(
+            str(sweep.agent.name or type(sweep.agent).__name__),
+            sweep.env.name,
+            {name: label(x) for name, x in (origin.options if origin else {}).items()},
+            sweep.points,
+            [setting.labels for setting in settings],
+            sweep.evaluation.keep,
+            bool(sweep.start),
+            settings.__getitem__,
+            lambda number: settings[number].identity,
+        )
+        return cls(catalogue, [(number, seed) for number in range(len(settings)) for seed in sweep.seeds], results)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self.keys)
 
     def __getitem__(self, index: int) -> Run:
         run = range(len(self))[index]
-        result, i = self._places[run]
-        setting, seed = divmod(run, len(self.seeds))
-        metrics = {name: values[i] for name, values in result.metrics.items()}
-        policy = jax.tree.map(jnp.asarray, scoring.row(result.policy, i))
-        return Run(self.seeds[seed], self.settings[setting], policy, metrics, bool(result.diverged[i]))
+        (setting, seed), (result, i) = self.keys[run], self._places[run]
+        return Run(
+            seed,
+            self.settings[setting],
+            jax.tree.map(jnp.asarray, self.policy(run)),
+            bool(result.diverged[i]),
+            self,
+            run,
+        )
 
     def __iter__(self) -> Iterator[Run]:
         return (self[i] for i in range(len(self)))
 
     def __repr__(self) -> str:
-        return (
-            f"<Runs of {self.agent_name} on {self.env_name}: {len(self.settings)} settings × {len(self.seeds)} seeds>"
-        )
+        whole = len(self) == len(self.settings) * len(self.seeds)
+        size = f"{len(self.settings)} settings × {len(self.seeds)} seeds" if whole else f"{len(self)} runs"
+        size += f", {len(self.unfinished)} unfinished" * bool(self.unfinished)
+        return f"<Runs of {self.agent_name} on {self.env_name}: {size}>"
+
+    def best(self) -> Run:
+        """The run with the highest score. That score is the luckiest of many, so evaluate it again to quote it."""
+        return self[self.best_index()]
+
+    def best_index(self) -> int:
+        return int(np.nan_to_num(self.scores["score"], nan=-np.inf).argmax())
+
+    def policy(self, run: int) -> Policy:
+        """A run's policy, with its arrays on the host."""
+        result, i = self._places[run]
+        return row(result.policy, i)
+
+    def identity(self, setting: int) -> Identity:
+        return self.catalogue.identity(setting)
 
     def env(self, run: int = 0) -> Env:
         """The environment of a run."""
-        return self._sweep().setting(range(len(self))[run]).env
+        return self.catalogue.setting(self.keys[run][0]).env
 
     @functools.cached_property
     def metrics(self) -> dict[str, np.ndarray]:
-        """Each metric of `train_step`, and "seconds", as [runs, log points]. Shorter runs end in NaN."""
-        return self._by_name([result.metrics for result in self._results])
+        """Those of `train_step`, "greedy_return" and "seconds", as [runs, log points]. Shorter runs end in NaN."""
+        metrics = self._by_name([result.metrics for result in self._results])
+        greedy = metrics[GREEDY] = metrics.get(GREEDY, np.full(metrics["steps"].shape, np.nan)).astype(np.float64)
+        if self.catalogue.keep == "last":
+            greedy[np.arange(len(self)), (~np.isnan(metrics["steps"])).sum(1) - 1] = self.known_scores()["score"]
+        return metrics
 
     @functools.cached_property
     def diverged(self) -> np.ndarray:
@@ -116,11 +177,7 @@ class Runs:
         check_count("episodes", episodes, high=2**24)
         check_count("seed", seed, 0)
 
-        def play(result: Result) -> np.ndarray:
-            settings, seeds = self._members(result)
-            return scoring.play(result.policy, [setting.env for setting in settings], seeds, episodes, seed)
-
-        return self._in_order([play(result) for result in self._results])
+        return self._in_order([scoring.play(r.policy, *self._members(r), episodes, seed) for r in self._results])
 
     def q_values(self, obs: Any) -> np.ndarray:
         """Action values [runs, batch, actions] for observations [batch, ...]."""
@@ -139,11 +196,22 @@ class Runs:
 
     @functools.cached_property
     def scores(self) -> dict[str, np.ndarray]:
-        """ "score", on which reports rest: each greedy policy's mean return over 32 episodes.
+        """Each greedy policy's mean return as "score", with its "episodes" and its "standard_error".
 
-        In a small finite environment it is exact, and the entries of `against_exact` come with it.
+        In a small finite environment the score is exact, and the entries of `against_exact` come with it.
         """
-        return self._by_name([r.scores or scoring.scores(r.policy, *self._members(r)) for r in self._results])
+        size = max(len(result.runs) for result in self._results)
+        return self._by_name([r.scores or scoring.scores(r.policy, *self._members(r), size) for r in self._results])
+
+    def known_scores(self) -> dict[str, np.ndarray]:
+        """`scores`, with NaN and a warning for runs that cannot be scored now."""
+        try:
+            return self.scores
+        except Exception as error:  # a simulator can raise anything
+            warnings.warn(
+                f"Some runs of {self.agent_name} on {self.env_name} could not be scored: {error}", stacklevel=2
+            )
+        return self._by_name([r.scores or {"score": np.full(len(r.runs), np.nan)} for r in self._results])
 
     def summary(self, threshold: float | None = None) -> "pd.DataFrame":
         """A row for each setting; see `Report.summary`."""
@@ -153,13 +221,13 @@ class Runs:
         """The metrics, with a row for each run and log point."""
         return self._report().to_frame()
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+    def plot(self, path: str | os.PathLike[str] | None = None, metric: str | None = None) -> "Figure":
         """Learning curves; see `Report.plot`."""
-        return self._report().plot(path)
+        return self._report().plot(path, metric)
 
     def labels(self) -> list[dict[str, Any]]:
         """`settings`, with components written as text."""
-        return [{name: label(value) for name, value in setting.items()} for setting in self.settings]
+        return self.catalogue.labels
 
     def _report(self) -> "Report":
         from jaxrl_value.sweeps.report import Report
@@ -167,14 +235,16 @@ class Runs:
         return Report(self)
 
     def _members(self, result: Result) -> tuple[list[Setting], list[int]]:
-        sweep = self._sweep()
-        return [sweep.setting(run) for run in result.runs], [sweep.seed(run) for run in result.runs]
+        keys = [self.keys[run] for run in result.runs]
+        return [self.catalogue.setting(number) for number, _ in keys], [seed for _, seed in keys]
 
     def _by_name(self, parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
         def column(name: str) -> np.ndarray:
             like = next(part[name] for part in parts if name in part)
-            blanks = (np.full((len(result.runs), *like.shape[1:]), np.nan) for result in self._results)
-            return self._in_order([part.get(name, blank) for part, blank in zip(parts, blanks, strict=True)])
+            pairs = zip(parts, self._results, strict=True)
+            return self._in_order(
+                [p[name] if name in p else np.full((len(r.runs), *like.shape[1:]), np.nan) for p, r in pairs]
+            )
 
         return {name: column(name) for name in dict.fromkeys(name for part in parts for name in part)}
 
@@ -185,62 +255,8 @@ class Runs:
             parts = [
                 np.pad(part.astype(float), gap, constant_values=np.nan) for part, gap in zip(parts, gaps, strict=True)
             ]
-        return np.concatenate(parts)[np.argsort(np.concatenate([result.runs for result in self._results]))]
+        return np.concatenate(parts)[self._order]
 
-
-def _name(agent: Any) -> str:
-    return str(agent.name or type(agent).__name__) if isinstance(agent, Agent) else str(agent)
-
-
-def _with_torso(policy: Any, torso: Any) -> Any:
-    if not isinstance(policy, NetworkPolicy) or policy.network.torso is torso:
-        return policy
-    if found := difference({"network": encode(policy.network.torso)}, {"network": encode(torso)}):
-        raise InputError(f"This is not the network that was trained: {found}.")
-    return policy.replace(network=policy.network.clone(torso=torso))
-
-
-def _with_own_networks(results: list[Result], agent_of: Callable[[int], Any]) -> list[Result]:
-    """Results that came from a file or another host hold only a description of a user's network."""
-    return [r._replace(policy=_with_torso(r.policy, getattr(agent_of(r.runs[0]), "network", None))) for r in results]
-
-
-def _with_spaces(results: list[Result], sweep: Sweep) -> list[Result]:
-    """The policies in a folder of format 1 learn their spaces from the environment."""
-    if sweep.format > 1:
-        return results
-    return [r._replace(policy=r.policy.replace(spaces=sweep.setting(r.runs[0]).env.spec.spaces)) for r in results]
-
-
-def load(path: str | os.PathLike[str], agent: Agent | None = None, env: Env | None = None) -> Runs:
-    """Open a run folder. Reports need nothing more; acting needs `agent` or `env` where those were your own code."""
-    folder = Folder(path)
-    stored = folder.settings()
-    found = [folder.read(i) for i in range(len(stored["groups"]))]
-    results = [result for result in found if result]
-    if len(results) < len(found):
-        done, total = sum(len(result.runs) for result in results), sum(map(len, stored["groups"]))
-        raise InputError(f"{folder.path} has finished {done} of {total} runs. Run the same command again to resume it.")
-    if env and (other := difference({"env": stored["env"]}, {"env": describe(Agent(), env)["env"]})):
-        raise InputError(f"This is not the environment of {folder.path}: {other}.")
-    grid = {name: list(decode(values)) for name, values in stored["grid"]}
-    trained = agent or decode(stored["agent"])
-
-    @functools.cache
-    def sweep() -> Sweep:
-        return Sweep(trained, env or folder.make_env(), stored["seeds"], grid, stored["format"])
-
-    if agent and "network" not in grid:
-        settings = combinations(grid)
-        results = _with_own_networks(results, lambda run: agent_in(agent, settings[run // len(stored["seeds"])]))
-    if stored["format"] == 1 and isinstance(trained, Agent) and (env or folder.holds_model()):
-        results = _with_spaces(results, sweep())
-    return Runs((_name(trained), stored["env"]["name"]), stored["seeds"], grid, results, sweep)
-
-
-def load_policy(path: str | os.PathLike[str], network: Any = None) -> Policy:
-    """Read a file from `Run.save`. Pass `network` if the torso was your own."""
-    policy = unpack(Path(path).read_bytes(), path)
-    if not isinstance(policy, Policy):
-        raise InputError(f"{path} holds no single policy. Write one with runs[i].save(path).")
-    return jax.tree.map(jnp.asarray, policy if network is None else _with_torso(policy, network))
+    @functools.cached_property
+    def _order(self) -> np.ndarray:
+        return np.argsort(np.concatenate([result.runs for result in self._results]))

@@ -1,6 +1,7 @@
 """Judging trained policies: by greedy episodes, and against the exact solution where the environment has one."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,20 +11,18 @@ import numpy as np
 from jaxrl_value.agents.base import Agent
 from jaxrl_value.envs.base import Env
 from jaxrl_value.errors import InputError
-from jaxrl_value.loop.evaluation import evaluate
-from jaxrl_value.models import MDP, evaluate_policy, solve
+from jaxrl_value.loop.evaluation import HOST_ENVS, evaluate
+from jaxrl_value.models import MDP, solve
 from jaxrl_value.parts.devices import local_devices
 from jaxrl_value.parts.policies import Policy
 from jaxrl_value.parts.sampling import key_of
+from jaxrl_value.sweeps.greedy import Player, row
 from jaxrl_value.sweeps.plan import Setting
 from jaxrl_value.sweeps.programs import Layout, grouped
 
 EPISODES = 32
+_SOLVING = threading.Lock()
 _EXACT_WORK = 3e8  # outcomes × time limit; above this, a score comes from episodes
-
-
-def row(policies: Policy, i: int | slice) -> Policy:
-    return jax.tree.map(lambda x: x[i], policies)
 
 
 @functools.cache
@@ -34,11 +33,16 @@ def _player(episodes: int) -> Callable[..., jax.Array]:
     return greedy_returns
 
 
-def play(policies: Policy, envs: Sequence[Env], seeds: Sequence[int], episodes: int, salt: int = 0) -> np.ndarray:
+def play(
+    policies: Policy, settings: Sequence[Setting], seeds: Sequence[int], episodes: int, salt: int = 0
+) -> np.ndarray:
     """Greedy returns [runs, episodes] of a group's policies, each in its own env."""
     keys = np.array([(salt + 1, seed) for seed in seeds], np.uint32)  # training starts from (0, seed)
+    envs, width = [setting.env for setting in settings], min(settings[0].agent.num_envs, HOST_ENVS)
     if envs[0].on_host:
-        return np.stack([evaluate(row(policies, i), env, key_of(*keys[i]), episodes) for i, env in enumerate(envs)])
+        return np.stack(
+            [evaluate(row(policies, i), env, key_of(*keys[i]), episodes, width) for i, env in enumerate(envs)]
+        )
     nobody = Agent()
     size = min(len(envs), max(2**16 // episodes, 1))
     layout = Layout.of([(nobody, env) for env in {id(env): env for env in envs}.values()], size, local_devices())
@@ -64,46 +68,72 @@ def _table(policies: Policy, mdp: MDP) -> np.ndarray:
 
 def against_exact(policies: Policy, settings: Sequence[Setting]) -> dict[str, np.ndarray]:
     """See `Runs.against_exact`."""
-    tables, rows = _table(policies, settings[0].env.mdp), []
-    truths: dict[int, Any] = {}
-    for q, setting in zip(tables, settings, strict=True):
-        mdp, limit = setting.env.mdp, setting.env.spec.max_steps
-        if id(setting) not in truths:
-            truths[id(setting)] = _truth(mdp, setting.agent.gamma, limit), {}
-        (q_star, met, optimum), returns = truths[id(setting)]
-        q_star = np.full_like(q_star, np.nan) if setting.env.terminal_limit else q_star  # it would depend on the time
-        q = np.where(mdp.legal, q, -np.inf)
-        greedy = np.where(mdp.legal, np.nan_to_num(q, nan=0.0), -np.inf).argmax(1)
-        if greedy.tobytes() not in returns:
-            returns[greedy.tobytes()] = mdp.start @ evaluate_policy(mdp, greedy, gamma=1.0, horizon=limit).v
-        cells = met[:, None] & mdp.legal
-        error, excess = np.abs(q[cells] - q_star[cells]).max(), np.mean(q[met].max(1) - q_star[met].max(1))
-        rows.append((returns[greedy.tobytes()], optimum, error, excess))
-    return dict(zip(("exact_return", "optimal_return", "q_error", "overestimation"), np.array(rows).T, strict=True))
+    tables, found = _table(policies, settings[0].env.mdp), np.empty((4, len(settings)))
+    alike: dict[tuple[int, float], list[int]] = {}
+    for run, setting in enumerate(settings):
+        alike.setdefault((id(setting.env), float(setting.agent.gamma)), []).append(run)
+    for (_, gamma), runs in alike.items():
+        env = settings[runs[0]].env
+        mdp, limit = env.mdp, env.spec.max_steps or 1
+        with _SOLVING:  # or each thread would compile the solvers anew
+            met, optimum = _reach(mdp, limit)
+            q_star = np.full(mdp.legal.shape, np.nan) if env.terminal_limit else _q_star(mdp, gamma)  # it has no time
+        q, cells = np.where(mdp.legal, tables[runs], -np.inf), met[:, None] & mdp.legal
+        greedy = np.where(mdp.legal, np.nan_to_num(q, nan=0.0), -np.inf).argmax(-1)
+        found[:2, runs] = _returns(mdp, greedy, limit), np.full(len(runs), optimum)
+        found[2, runs] = np.abs(q[:, cells] - q_star[cells]).max(1)
+        found[3, runs] = np.mean(q[:, met].max(-1) - q_star[met].max(-1), 1)
+    return dict(zip(("exact_return", "optimal_return", "q_error", "overestimation"), found, strict=True))
 
 
-def _truth(mdp: MDP, gamma: float, limit: int | None) -> tuple[np.ndarray, np.ndarray, float]:
-    """Q*, the states in which an episode can have to act, and the best return within the time limit."""
+def _returns(mdp: MDP, policies: np.ndarray, limit: int) -> np.ndarray:
+    """The expected returns of policies [runs, states] within the limit, many at once as the blocks of one matrix."""
+    from scipy import sparse
+
+    returns = []
+    for chunk in np.array_split(policies, min(1 + policies.size * mdp.next_state.shape[-1] // 2**20, len(policies))):
+        taken = np.arange(mdp.num_states), chunk
+        chance, columns = (
+            mdp.probability[taken],
+            mdp.next_state[taken] + mdp.num_states * np.arange(len(chunk))[:, None, None],
+        )
+        rows = np.arange(0, chance.size + 1, chance.shape[-1])
+        onward = sparse.csr_array(((chance * ~mdp.terminal[taken]).ravel(), columns.ravel(), rows), (chunk.size,) * 2)
+        reward, value = (chance * mdp.reward[taken]).sum(-1).ravel(), np.zeros(chunk.size)
+        for _ in range(limit):
+            value = reward + onward @ value
+        returns.append(value.reshape(chunk.shape) @ mdp.start)
+    return np.concatenate(returns)
+
+
+@functools.lru_cache(maxsize=4)
+def _q_star(mdp: MDP, gamma: float) -> np.ndarray:
     try:
-        q_star = np.asarray(solve(mdp, gamma=float(gamma)).q)
+        return np.asarray(solve(mdp, gamma=gamma).q)
     except InputError:  # at γ = 1 it may be unbounded
-        q_star = np.full(mdp.legal.shape, np.nan)
+        return np.full(mdp.legal.shape, np.nan)
+
+
+@functools.lru_cache(maxsize=4)
+def _reach(mdp: MDP, limit: int) -> tuple[np.ndarray, float]:
+    """The states in which an episode can have to act, and the best return within the time limit."""
     goes_on = (mdp.probability > 0) & ~mdp.terminal & mdp.legal[..., None]
     met = mdp.start > 0
     frontier = np.flatnonzero(met)
-    for _ in range((limit or mdp.num_states) - 1):
+    for _ in range(limit - 1):
         reached = np.unique(mdp.next_state[frontier][goes_on[frontier]])
         frontier = reached[~met[reached]]
         met[frontier] = True
         if not frontier.size:
             break
-    return q_star, met, float(mdp.start @ solve(mdp, gamma=1.0, horizon=limit).v)
+    return met, float(mdp.start @ solve(mdp, gamma=1.0, horizon=limit).v)
 
 
-def scores(policies: Policy, settings: Sequence[Setting], seeds: Sequence[int]) -> dict[str, np.ndarray]:
+def scores(policies: Policy, settings: Sequence[Setting], seeds: Sequence[int], size: int = 0) -> dict[str, np.ndarray]:
     """Each run's "score": its greedy policy's exact return in a small finite model, else its mean over episodes."""
-    env = settings[0].env
+    env, found = settings[0].env, {}
     if env.origin and env.origin.mdp and env.mdp.next_state.size * (env.spec.max_steps or 1) <= _EXACT_WORK:
-        exact = against_exact(policies, settings)
-        return {"score": exact["exact_return"], **exact}
-    return {"score": play(policies, [setting.env for setting in settings], seeds, EPISODES).mean(1, dtype=np.float64)}
+        found = against_exact(policies, settings)
+        if settings[0].evaluation.episodes is None:
+            return {"score": found["exact_return"], **found}
+    return Player(settings, seeds, row(policies, 0), size).scores(policies) | found

@@ -1,5 +1,6 @@
 """Statistics of scores, after Agarwal et al. (2021). Each takes one array of seeds' scores for each environment."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,18 +11,24 @@ RESAMPLES = 2_000
 
 def iqm(scores: np.ndarray, axis: int = -1) -> Any:
     """The interquartile mean: the mean of the middle half."""
-    count = scores.shape[axis]
-    return np.sort(scores, axis).take(range(count // 4, count - count // 4), axis).mean(axis)
+    count, ordered = scores.shape[axis], np.sort(scores.swapaxes(axis, -1))
+    return ordered[..., count // 4 : count - count // 4].mean(-1)
 
 
 def _interval(statistic: Any, samples: Sequence[np.ndarray]) -> tuple[float, float, float]:
     """The statistic and its 95% percentile interval. Each sample is resampled on its own; one seed gives none."""
-    from scipy.stats import bootstrap
-
     value = float(statistic(*samples, axis=-1))
     if min(map(len, samples)) < 2 or np.isnan(value):
         return value, np.nan, np.nan
-    options = {"n_resamples": RESAMPLES, "batch": 100, "method": "percentile", "vectorized": True, "rng": 0}
+    from scipy.stats import bootstrap
+
+    options = {
+        "n_resamples": RESAMPLES,
+        "batch": max(2**20 // sum(map(len, samples)), 1),
+        "method": "percentile",
+        "vectorized": True,
+        "rng": 0,
+    }
     low, high = bootstrap(samples, statistic, **options).confidence_interval
     return value, float(low), float(high)
 
@@ -33,17 +40,35 @@ def iqm_interval(*scores: np.ndarray) -> tuple[float, float, float]:
 
 def improvement(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> tuple[float, float, float]:
     """The chance that our run beats theirs in a random environment (ties count half), with an interval."""
-    from scipy.stats import rankdata
+    pairs = list(zip(ours, theirs, strict=True))
+    value = float(np.mean([_wins(x, y, np.ones((1, len(x))), np.ones((1, len(y)))) for x, y in pairs]))
+    if min(map(len, (*ours, *theirs))) < 2 or np.isnan(value):
+        return value, np.nan, np.nan
+    draws = [_wins(x, y, _resampled(len(x), 2 * i), _resampled(len(y), 2 * i + 1)) for i, (x, y) in enumerate(pairs)]
+    low, high = np.percentile(np.mean(draws, 0), [2.5, 97.5])
+    return value, float(low), float(high)
 
-    def chance(*samples: np.ndarray, axis: int) -> Any:
-        wins = []
-        for x, y in zip(samples[: len(ours)], samples[len(ours) :], strict=True):
-            n, m = x.shape[-1], y.shape[-1]
-            ranks = rankdata(np.concatenate([x, y], -1), axis=-1)[..., :n]
-            wins.append((ranks.sum(-1) - n * (n + 1) / 2) / (n * m))
-        return np.mean(wins, 0)
 
-    return _interval(chance, [*ours, *theirs])
+def _wins(x: np.ndarray, y: np.ndarray, x_counts: np.ndarray, y_counts: np.ndarray) -> np.ndarray:
+    """The share of pairs that x wins, for each row of counts of how often each score is drawn."""
+    if np.isnan(x).any() or np.isnan(y).any():
+        return np.full(len(x_counts), np.nan)
+    below, not_above = (np.searchsorted(np.sort(y), x, side) for side in ("left", "right"))
+    wins = []
+    for rows in np.array_split(np.arange(len(x_counts)), 1 + (x_counts.size + y_counts.size) // 2**22):
+        drawn = np.zeros((len(rows), len(y) + 1))  # of the smallest 0, 1, 2, ... scores
+        np.cumsum(y_counts[rows], 1, out=drawn[:, 1:])
+        wins.append((x_counts[rows] * (drawn[:, below] + drawn[:, not_above])).sum(1))
+    return np.concatenate(wins) / (2 * len(x) * len(y))
+
+
+@functools.lru_cache(maxsize=32)
+def _resampled(size: int, stream: int) -> np.ndarray:
+    """How often each of `size` scores is drawn, [resamples, size]."""
+    rng = np.random.default_rng(stream)
+    return np.stack(
+        [np.bincount(rng.integers(size, size=size), minlength=size).astype(np.uint8) for _ in range(RESAMPLES)]
+    )
 
 
 def carried_forward(curves: np.ndarray) -> np.ndarray:
@@ -52,14 +77,22 @@ def carried_forward(curves: np.ndarray) -> np.ndarray:
     return np.take_along_axis(curves, latest, 1)
 
 
+def middle(curves: np.ndarray) -> np.ndarray:
+    """The IQM of curves [seeds, points] at each point; NaN until every seed has a value."""
+    curves = carried_forward(curves)
+    return np.where(np.isnan(curves).any(0), np.nan, iqm(curves, 0))
+
+
 def band(curves: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The IQM of curves [seeds, points] and its 95% interval at each point; NaN until every seed has a value."""
-    curves, rng = carried_forward(curves), np.random.default_rng(0)
-    draws = [iqm(curves[rng.integers(len(curves), size=len(curves))], 0) for _ in range(RESAMPLES // 4)]
-    middle, low, high = np.where(
-        np.isnan(curves).any(0), np.nan, [iqm(curves, 0), *np.percentile(draws, [2.5, 97.5], 0)]
+    """`middle`, with its 95% interval."""
+    centre, curves, rng = (
+        middle(curves),
+        np.ascontiguousarray(carried_forward(curves).T, np.float32),
+        np.random.default_rng(0),
     )
-    return middle, low, high
+    draws = [iqm(curves.take(rng.integers(curves.shape[1], size=curves.shape[1]), 1)) for _ in range(RESAMPLES // 4)]
+    low, high = np.where(np.isnan(centre), np.nan, np.percentile(draws, [2.5, 97.5], 0))
+    return centre, low, high
 
 
 def first_reached(curves: np.ndarray, clock: np.ndarray, threshold: float) -> np.ndarray:

@@ -10,8 +10,9 @@ import pytest
 
 import jaxrl_value as jv
 from jaxrl_value.agents.components import COMPONENTS
-from jaxrl_value.agents.fields import all_fields, as_traced, fields_of, with_fields
+from jaxrl_value.agents.fields import all_fields, as_traced, with_fields
 from jaxrl_value.agents.recipes import RECIPES
+from jaxrl_value.parts.node import fields_of
 from jaxrl_value.sweeps.plan import Sweep
 from tests.support import KEY, loop_world
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import jaxrl_value as jv
 from jaxrl_value.agents.fields import all_fields
 from jaxrl_value.agents.recipes import PARTS, RAINBOW, RECIPES
-from jaxrl_value.sweeps.encoding import decode, encode
+from jaxrl_value.parts.archive import decode, encode
 from tests.support import TABULAR
 
 ENVS = ["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Freeway-MinAtar", "Catch-bsuite", "Taxi-v4", "ALE/Pong-v5"]

@@ -102,7 +102,7 @@ def test_replay_rebuilds_the_stacks_that_ale_gives():
 
 def test_pong_trains_end_to_end():
     env = jv.make_env("ALE/Pong-v5", max_steps=80)
-    runs = jv.train(jv.make_agent("rainbow", env, total_steps=200, num_envs=2, batch_size=4), env)
+    runs = jv.train(jv.make_agent("rainbow", env, total_steps=200, num_envs=2, batch_size=4), env, eval_episodes=1)
     assert runs.metrics["updates"][0, -1] > 0 and not runs.diverged[0]
     assert np.nanmin(runs.metrics["episode_return"]) < 0
 

@@ -79,7 +79,7 @@ def test_every_option_of_a_gymnax_env(name):
 UNREAD = {
     "Acrobot-v1": {"link_length_2"},
     "Asterix-MinAtar": {"shot_cool_down"},
-    "Seaquest-MinAtar": {"ramp_interval"},
+    "Seaquest-MinAtar": {"ramp_interval", "enemy_move_interval"},
     "SimpleBandit-bsuite": {"optimal_return"},
 }
 
@@ -230,9 +230,9 @@ def test_a_lost_life_cuts_the_target_and_nothing_else(option):
 
 
 def test_lost_lives_leave_the_logged_episodes_whole():
-    env = jv.make_env("ALE/Breakout-v5", episodic_life=True)
+    env = jv.make_env("ALE/Breakout-v5", episodic_life=True, max_steps=400)
     network = jv.ConvNet((4,), convolutions=[(2, 12, 12)])
-    runs = jv.train(small("pqn", env, network=network, num_envs=1, epsilon=1.0, total_steps=600), env)
+    runs = jv.train(small("pqn", env, network=network, num_envs=1, epsilon=1.0, total_steps=600), env, eval_episodes=1)
     assert np.nanmin(runs.metrics["episode_length"]) > 110
 
 

@@ -21,14 +21,14 @@ def disturb(how):
             os.kill(os.getpid(), signal.Signals[how])
             time.sleep(0.5)  # for the main thread to take the signal; the next call would end this short run
 
-    def die_while_saving(path, content):
-        if any(path.parent.parent.glob("[0-9]*")):
+    def die_while_saving(path, value):
+        if path.name == "record.npz" and any(path.parent.parent.glob("[0-9]*")):
             os.kill(os.getpid(), signal.SIGKILL)
-        write(path, content)
+        write(path, value)
 
-    write = checkpoints.write_whole
+    write = checkpoints.write_file
     if how == "saving":
-        checkpoints.write_whole = die_while_saving
+        checkpoints.write_file = die_while_saving
     return {"callback": midway, "checkpoint_seconds": 60 if how in ("SIGINT", "SIGTERM") else 0}
 
 

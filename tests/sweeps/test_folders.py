@@ -11,8 +11,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_value as jv
+from jaxrl_value.parts.archive import pack
 from jaxrl_value.sweeps import checkpoints
-from jaxrl_value.sweeps.encoding import pack
 from tests.support import Counter, assert_same_runs, loop_world, python
 from tests.sweeps import job
 
@@ -50,7 +50,7 @@ def resume(folder, undisturbed):
     seen = []
     assert_same_runs(job.train(folder, callback=lambda run, metrics: seen.append(metrics["steps"])), undisturbed)
     assert_same_runs(jv.load(folder), undisturbed)
-    assert not list(folder.glob("checkpoints/*"))
+    assert not list(folder.glob("checkpoints/*/[0-9]*"))
     return min(seen)
 
 
@@ -58,8 +58,7 @@ def resume(folder, undisturbed):
 def test_a_resumed_run_equals_an_undisturbed_one(how, tmp_path, undisturbed):
     assert python("-m", "tests.sweeps.job", tmp_path, how).returncode < 0
     assert list(tmp_path.glob("checkpoints/*/[0-9]*"))
-    with pytest.raises(jv.InputError, match="Run the same command again"):
-        jv.load(tmp_path)
+    assert jv.Report(tmp_path).summary()["unfinished"][0] > 0
     resume(tmp_path, undisturbed)
 
 
@@ -79,7 +78,7 @@ def test_an_env_that_keeps_a_key_resumes(seeds, tmp_path):
 @pytest.mark.parametrize("damage", ["flip", "delete"])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, interrupted, undisturbed):
     folder, newest = interrupted
-    file = max((path for path in newest.rglob("d/*") if path.is_file()), key=lambda path: path.stat().st_size)
+    file = newest / "state.npz"
     content = np.frombuffer(file.read_bytes(), np.uint8).copy()
     content[len(content) // 3 :: 50] ^= 1
     file.write_bytes(content.tobytes()) if damage == "flip" else file.unlink()
@@ -94,7 +93,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(interrupted, undisturbed, mo
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="Is the disk full"):
-        patch.setattr(checkpoints, "write_whole", full)
+        patch.setattr(checkpoints, "write_file", full)
         job.train(folder, checkpoint_seconds=0)
     assert newest.exists()
     resume(folder, undisturbed)
@@ -132,7 +131,7 @@ def contents(folder):
         (QUICK.replace(gamma=0.5), loop_world(), 2, "agent.gamma is 0.99 there and 0.5 here"),
         (QUICK, loop_world(scale=2), 2, "env.source"),
         (QUICK, loop_world(max_steps=4), 2, "max_steps"),
-        (QUICK, loop_world(), 3, "seeds"),
+        (QUICK, jv.make_env(loop_world().mdp.replace(max_steps=5)), 3, "max_steps"),
     ],
 )
 def test_other_settings_never_overwrite(agent, env, seeds, message, tmp_path):
@@ -198,7 +197,7 @@ def test_damaged_and_newer_files_get_a_message(tmp_path):
     folder = Path(shutil.copytree(STORED / "format-1-rainbow", tmp_path / "runs"))
     result = next(folder.glob("results/*.npz"))
     result.write_bytes(result.read_bytes()[:-99])
-    with pytest.raises(jv.InputError, match=r"damaged.*Delete it"):
+    with pytest.raises(jv.InputError, match=r"damaged.*Move it away"):
         jv.load(folder)
     (folder / "settings.json").write_text('{"format": 99}')
     with pytest.raises(jv.InputError, match="Upgrade"):

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrl_value as jv
+from tests.support import assert_same_runs
 from tests.sweeps import released
 
 STORED = Path(__file__).parent / "stored" / "unfinished-1"
@@ -18,7 +19,7 @@ EXPECTED = json.loads((STORED / "expected.json").read_text())
 @pytest.mark.parametrize("name", EXPECTED)
 def test_an_unfinished_folder_resumes(name, tmp_path):
     agent, env, grid, obs = getattr(released, name)()
-    folder, steps = shutil.copytree(STORED / name, tmp_path / name), []
+    folder, steps = shutil.copytree(STORED / name, tmp_path / f"{name}[1]"), []
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         runs = jv.train(agent, env, grid=grid, out=folder, callback=lambda run, now: steps.append(now["steps"]))
@@ -34,3 +35,13 @@ def test_other_settings_are_still_refused(tmp_path):
     agent, env, *_ = released.images()
     with pytest.raises(jv.InputError, match="other settings"):
         jv.train(agent.replace(gamma=0.5), env, out=shutil.copytree(STORED / "images", tmp_path / "runs"))
+
+
+def test_an_old_folder_grows_and_pools_with_new_runs(tmp_path):
+    agent, env, *_ = released.unread()
+    folder = shutil.copytree(STORED / "unread", tmp_path / "old")
+    old = jv.train(agent, env, out=folder)
+    new = jv.train(agent, env, [0, 5], out=tmp_path / "new")
+    assert jv.Report(tmp_path).summary()["seeds"].tolist() == [2]
+    assert_same_runs([jv.train(agent, env, 2, {"gamma": [0.99, 0.5]}, out=folder)[0]], old)
+    assert jv.Report(folder, new).summary()["seeds"].tolist() == [3, 2]

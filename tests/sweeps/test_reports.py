@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -75,3 +77,34 @@ def test_agents_are_compared_only_under_equal_env_options():
     assert report.improvement()["probability"].tolist() == [1]
     assert [panel.get_title() for panel in report.plot().axes] == ["TwoCell max_steps=4", "TwoCell max_steps=40"]
     assert len(report.plot_sensitivity().axes) == 1
+
+
+def test_the_interval_of_an_improvement_is_scipys():
+    x, y = np.random.default_rng(0).integers(9, size=(2, 30)) + np.array([[1], [0]])
+    wanted = stats.bootstrap(
+        (x, y), lambda x, y: stats.mannwhitneyu(x, y)[0] / 900, n_resamples=1500, method="percentile", rng=0
+    )
+    assert_allclose(statistics.improvement([x], [y])[1:], wanted.confidence_interval, atol=0.02)
+
+
+def test_exact_returns_are_those_of_the_solver():
+    env = jv.make_env("RandomMDP", num_states=7, max_steps=5)
+    runs = jv.train(jv.QLearning(total_steps=30), env, 6, {"gamma": [0.5, 0.9]})
+    wanted = [env.mdp.start @ jv.evaluate_policy(env.mdp, run.policy(range(7)), 1, horizon=5).v for run in runs]
+    assert len(set(wanted)) > 3
+    assert_allclose(runs.scores["score"], wanted)
+
+
+@pytest.mark.parametrize("field, count", [("gamma", 1), ("gamma", 10), ("gamma", 100), ("env.p", 30)])
+def test_figures_stay_readable(field, count):
+    grid = {field: np.linspace(0.1, 0.9, count).round(3), "initial_value": [0.0]}
+    report = jv.Report(jv.train(jv.QLearning(total_steps=50), jv.make_env("Forest", max_steps=5), 1, grid))
+    for figure in report.plot(), report.plot_sensitivity("initial_value"):
+        figure.draw_without_rendering()
+        legend, whole = figure.legends[0].get_window_extent(), figure.bbox
+        assert len(figure.axes) == 1 and legend.width < whole.width / 3 and legend.height < whole.height
+        assert figure.legends[0].texts[-1].get_text().endswith("others") == (count > 10)
+    figure = report.plot_comparison()
+    figure.draw_without_rendering()
+    rows = [text.get_window_extent() for text in figure.axes[0].get_yticklabels()]
+    assert len(rows) == count and not any(a.overlaps(b) for a, b in itertools.pairwise(rows))

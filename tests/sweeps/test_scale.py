@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+import signal
 import socket
 
 import pytest
@@ -56,24 +57,52 @@ assert jax.jit(spread)(jax.random.split(jax.random.key(0), 6)).tolist() == [5] *
     assert_allclose(json.loads(result.stdout), alone, atol=1e-6)
 
 
-def test_two_processes_share_a_sweep(tmp_path, alone):
+def on_two_hosts(code, folder):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     code = f"""
-import json, sys, jax, jaxrl_value as jv
+import json, os, signal, sys, time, jax, jaxrl_value as jv
 jax.distributed.initialize(
     "{address}", 2, int(sys.argv[2]), coordinator_bind_address="{address}", cluster_detection_method="deactivate"
 )
-{SWEEP}
-mine = set()
-jv.train({AGENT}, env, 5, {GRID}, callback=lambda run, metrics: mine.add(run))
-assert 0 < len(mine) < 10
+{code}
 """
     settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        results = list(pool.map(lambda rank: python("-c", code, tmp_path, rank, env=settings), range(2)))
-    for result in results:
+        return list(pool.map(lambda rank: python("-c", code, folder, rank, env=settings), range(2)))
+
+
+def test_a_signal_stops_every_host_and_none_leaves_before_the_slowest_has_saved(tmp_path):
+    code = """
+from jaxrl_value.sweeps import checkpoints
+save, sent = checkpoints.save, []
+checkpoints.save = lambda *arguments: (time.sleep(3 * jax.process_index()), save(*arguments))
+def send(run, metrics):
+    if jax.process_index() == 0 and not sent:
+        sent.append(os.kill(os.getpid(), signal.SIGTERM))
+jv.train(jv.QLearning(total_steps=5e7), jv.make_env("TwoCell"), 4, out=sys.argv[1], callback=send)
+"""
+    first, second = on_two_hosts(code, tmp_path)
+    assert first.returncode == -signal.SIGTERM and second.returncode != 0
+    assert {path.parent.name for path in tmp_path.glob("checkpoints/*/[0-9]*")} == {"00000", "00001"}
+
+
+def test_two_processes_share_a_sweep(tmp_path, alone):
+    code = f"""{SWEEP}
+from jaxrl_value.sweeps import hosts
+waits, ask, mine = [], hosts._from_each, set()
+def note(run, metrics):
+    if jax.process_index() == 1 and not mine:
+        before = len(waits)
+        while len(waits) < before + 3:  # the hosts go on talking while one of them is busy
+            time.sleep(0.05)
+    mine.add(run)
+hosts._from_each = lambda x: (waits.append(x), ask(x))[1]
+jv.train({AGENT}, env, 5, {GRID}, callback=note)
+assert 0 < len(mine) < 10
+"""
+    for result in on_two_hosts(code, tmp_path):
         assert result.returncode == 0, result.stderr
         assert_allclose(json.loads(next(x for x in result.stdout.splitlines() if x[:3] == "[[[")), alone, atol=1e-6)
     assert_allclose(jv.load(tmp_path).q_values(range(16)), alone, atol=1e-6)

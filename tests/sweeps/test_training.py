@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_value as jv
-from jaxrl_value.sweeps import capacity, training
+from jaxrl_value.sweeps import capacity, grouping
 from jaxrl_value.sweeps.plan import Sweep
 from tests.support import assert_same_runs, loop_world, python, small
 
@@ -84,7 +84,7 @@ def test_groups_shrink_until_a_steps_scratch_memory_fits_too(monkeypatch, tmp_pa
 def test_a_lone_runs_ring_is_not_copied(env_id, num_envs):
     """Axes of length 1, from one env or one number to an observation, can make XLA copy it on every call."""
     agent = jv.DQN(network=jv.MLP((8,)), replay=jv.UniformReplay(10**6), num_envs=num_envs)
-    (program,) = training._programs(Sweep.of(agent, jv.make_env(env_id), 1, None))
+    (program,) = grouping.programs_of(Sweep.of(agent, jv.make_env(env_id), 1, None).settings)
     engine, places = program._engine(1, 1), set()
     assert engine.scratch_bytes < 10**6
     numbers = engine.layout.numbers([(agent, program.first.env)])
