@@ -25,7 +25,7 @@ from jaxrl_value.parts.transition import shapes
 from jaxrl_value.sweeps.plan import Setting
 from jaxrl_value.sweeps.programs import Layout, grouped
 
-_CURVE_SHARE, _SCORE_SHARE = 0.04, 0.0125  # of the training's cost
+_CURVE_SHARE, _SCORE_SHARE = 0.025, 0.008  # of the training's cost
 _FEWEST, _MOST = 32, 4096  # episodes of a score
 _NOISY = 0.02  # a score whose standard error is above this share of it gets four times the budget
 _SHORTEST_BUDGET = {False: 25_000, True: 5_000}  # steps for a score, in JAX and on the host
