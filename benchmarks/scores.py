@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jaxrl_value as jv
 from jaxrl_value.agents.recipes import RECIPES
-from jaxrl_value.sweeps.statistics import iqm_interval
+from jaxrl_value.reports.statistics import iqm_interval
 
 FIRST_SEED, EPISODES = 1000, 100
 DEEP = [name for name, (kind, _) in RECIPES.items() if kind in (jv.DQN, jv.PQN) and "_no_" not in name]

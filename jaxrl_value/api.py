@@ -5,23 +5,26 @@ from jaxrl_value.agents.dqn import DQN
 from jaxrl_value.agents.pqn import PQN
 from jaxrl_value.agents.recipes import make_agent
 from jaxrl_value.agents.tabular import DoubleQLearning, ExpectedSarsa, QLearning, Sarsa
+from jaxrl_value.backend.control_flow import when
+from jaxrl_value.backend.devices import plain_forms
 from jaxrl_value.envs.base import Env
 from jaxrl_value.envs.registry import make_env
 from jaxrl_value.errors import InputError
 from jaxrl_value.loop.core import TrainState, init, train_step
 from jaxrl_value.loop.evaluation import evaluate
-from jaxrl_value.models import MDP, Solution, evaluate_policy, solve
+from jaxrl_value.mdp.model import MDP
+from jaxrl_value.networks.heads import Head
+from jaxrl_value.networks.policies import Policy
+from jaxrl_value.networks.torsos import MLP, ConvNet, NatureCNN
 from jaxrl_value.parts import losses, returns
 from jaxrl_value.parts.backups import Double, Greedy, Munchausen
-from jaxrl_value.parts.heads import Head
-from jaxrl_value.parts.policies import Policy
-from jaxrl_value.parts.replay import Batch, PrioritizedReplay, UniformReplay
 from jaxrl_value.parts.schedules import Linear, PerEpisode, PerVisit, Progress
-from jaxrl_value.parts.torsos import MLP, ConvNet, NatureCNN
-from jaxrl_value.parts.transition import Spec, Transition
+from jaxrl_value.parts.transition import Batch, Spec, Transition
 from jaxrl_value.parts.values import Categorical, Implicit, Quantile, Scalar
+from jaxrl_value.replay.ring import PrioritizedReplay, UniformReplay
+from jaxrl_value.solvers.solution import Solution, evaluate_policy, solve
+from jaxrl_value.storage.own_code import load_policy
 from jaxrl_value.sweeps.loading import load
-from jaxrl_value.sweeps.own_code import load_policy
 from jaxrl_value.sweeps.report import Report
 from jaxrl_value.sweeps.runs import Run, Runs
 from jaxrl_value.sweeps.training import train
@@ -71,8 +74,10 @@ __all__ = [
     "losses",
     "make_agent",
     "make_env",
+    "plain_forms",
     "returns",
     "solve",
     "train",
     "train_step",
+    "when",
 ]

@@ -122,7 +122,7 @@ def transitions(env, steps, num_envs=1, action=None):
         return state.replace(agent=state.agent.replace(last=None)), state.agent.last
 
     with env.open(num_envs, 0) if env.on_host else contextlib.nullcontext() as link:
-        state = core.begin(agent, env.spec, KEY, link.view) if link else core.start(agent, env, KEY)
+        state = core.begin(agent, env.spec, KEY, link.timestep) if link else core.start(agent, env, KEY)
         seen = jax.device_get(jax.lax.scan(one, state, length=steps)[1])
         if link:
             link.check()

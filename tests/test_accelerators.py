@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrl_value as jv
-from jaxrl_value.parts import devices
+from jaxrl_value.backend import devices, layout
 from tests.support import KEY, loop_world, small
 
 
@@ -20,12 +20,12 @@ def traced_for(monkeypatch):
         with jax.default_device(jax.devices("cpu")[0]), monkeypatch.context() as patch:
             patch.setattr(devices, "local_devices", lambda: [SimpleNamespace(platform=platform)])
             jax.clear_caches()
-            jv.sweeps.engines._ENGINES.clear()
+            layout.COMPILED.clear()
             yield
 
     yield pretend
     jax.clear_caches()
-    jv.sweeps.engines._ENGINES.clear()
+    layout.COMPILED.clear()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import jaxrl_value as jv
 from benchmarks.sides.exchange import report_values, save_model
 from benchmarks.sides.replay_loop import replay_trial
 from benchmarks.worker import Settings, Trial, serve
-from jaxrl_value.models import make_model
+from jaxrl_value.mdp.catalog import make_model
 
 PACKAGES = ["jax", "flax", "optax", "gymnax", "gymnasium"]
 UNJUDGED = {"eval_points": 1, "eval_episodes": 1}  # the other sides evaluate nothing while they train

@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 import jax
 from flax import struct
 
+from jaxrl_value.backend.trees import PyTree, size_in_bytes
 from jaxrl_value.errors import InputError, check_count, check_number
+from jaxrl_value.networks.policies import Policy
 from jaxrl_value.parts.counters import Clock
 from jaxrl_value.parts.node import Node
-from jaxrl_value.parts.policies import Policy
 from jaxrl_value.parts.schedules import Progress, Schedule, check_schedule, value_at
-from jaxrl_value.parts.transition import PyTree, Spec, Transition, size_in_bytes
+from jaxrl_value.parts.transition import Spec, Transition
 
 Info = dict[str, jax.Array]
 
@@ -43,7 +44,7 @@ class Agent(Node, kw_only=True):
     num_envs: int = static(1)
     name: str = static("")
     logs: ClassVar[tuple[str, ...]] = ()  # the names in the info of `update`
-    unroll: ClassVar[int] = 1  # steps that an accelerator launches at once; 0 if each waits for the host anyway
+    loop_counts: ClassVar[tuple[str, ...]] = ()  # the fields that bound a `repeat`
 
     def __post_init__(self) -> None:
         if type(self.total_steps) is int and 2**31 <= self.total_steps < 2**63:  # jit takes no larger integer
@@ -77,7 +78,7 @@ class Agent(Node, kw_only=True):
         raise NotImplementedError
 
     def diverged(self, state: Any) -> jax.Array:
-        """Whether the values have left all reason."""
+        """Whether the values have diverged."""
         raise NotImplementedError
 
     def report(self, state: Any) -> Info:
@@ -101,11 +102,6 @@ class Agent(Node, kw_only=True):
     def learning_passes(self) -> float:
         """Roughly what learning costs for each step of one env, in passes of one observation through the network."""
         return 0.0
-
-    @property
-    def constants(self) -> tuple[tuple[str, float], ...]:
-        """The fields, with their values, that make a faster program when they are compiled in."""
-        return ()
 
     def progress(self, state: AgentState) -> Progress:
         return Progress(state.clock.steps.value / self.total_steps, state.clock.episodes.value / self.num_envs)

@@ -5,12 +5,12 @@ from typing import Any
 
 from jaxrl_value.agents.optimizers import OPTIMIZERS, named_optimizer
 from jaxrl_value.errors import InputError, unknown
+from jaxrl_value.networks.heads import Head
+from jaxrl_value.networks.torsos import MLP, ConvNet, NatureCNN
 from jaxrl_value.parts.backups import Double, Greedy, Munchausen
-from jaxrl_value.parts.heads import Head
-from jaxrl_value.parts.replay import PrioritizedReplay, UniformReplay
 from jaxrl_value.parts.schedules import Linear, PerEpisode, PerVisit
-from jaxrl_value.parts.torsos import MLP, ConvNet, NatureCNN
 from jaxrl_value.parts.values import Categorical, Implicit, Quantile, Scalar
+from jaxrl_value.replay.ring import PrioritizedReplay, UniformReplay
 
 COMPONENTS: dict[str, type] = {
     kind.__name__: kind

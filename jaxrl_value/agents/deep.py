@@ -15,20 +15,21 @@ from flax import struct
 
 from jaxrl_value.agents.base import Agent, AgentState, Info, check_spaces, static, unfit
 from jaxrl_value.agents.optimizers import ADVICE, Factory, Optimizer
-from jaxrl_value.agents.precision import widened
+from jaxrl_value.backend.arithmetic import sum_of_squares
+from jaxrl_value.backend.random import key_of, split, words
+from jaxrl_value.backend.trees import PyTree, shapes, size_in_bytes
 from jaxrl_value.errors import InputError, check_flag, check_number
+from jaxrl_value.networks.heads import Head, QNetwork
+from jaxrl_value.networks.policies import NetworkPolicy, Policy
+from jaxrl_value.networks.scaling import Moments
+from jaxrl_value.networks.torsos import MLP, Torso
 from jaxrl_value.parts.archive import encode
 from jaxrl_value.parts.counters import Clock
-from jaxrl_value.parts.devices import on_cpu
 from jaxrl_value.parts.exploration import epsilon_greedy, sample_action
-from jaxrl_value.parts.heads import Head, QNetwork
-from jaxrl_value.parts.policies import NetworkPolicy, Policy
+from jaxrl_value.parts.precision import widened
 from jaxrl_value.parts.returns import ReturnRange, horizon
-from jaxrl_value.parts.sampling import key_of, split, words
-from jaxrl_value.parts.scaling import Moments
 from jaxrl_value.parts.schedules import Linear, Schedule, check_schedule, value_at
-from jaxrl_value.parts.torsos import MLP, Torso
-from jaxrl_value.parts.transition import PyTree, Spec, Transition, shapes, size_in_bytes
+from jaxrl_value.parts.transition import Spec, Transition
 from jaxrl_value.parts.values import Value
 
 
@@ -135,7 +136,7 @@ class DeepAgent(Agent, kw_only=True):
                     f"its {name} is {' '.join(str(there).split())}, and this agent's is {' '.join(str(here).split())}"
                 )
         inputs = self.first_moments(spec) if self.normalize_observations else None
-        wanted = _parameter_shapes(network, spec, self._value.levels(None) is not None), inputs
+        wanted = _parameter_shapes(network, spec, self._value.fractions(None) is not None), inputs
         inputs = inputs and policy.inputs and policy.inputs.replace(constant=inputs.constant)
         if shapes((policy.params, inputs)) != shapes(wanted):
             raise unfit("its weights have other shapes or types than this agent's")
@@ -189,15 +190,15 @@ class DeepAgent(Agent, kw_only=True):
         return QNetwork(self.network, self.head, spec.num_actions, spec.num_states, self._value.outputs, spec.channels)
 
     def _predict(self, state: DeepState, params: PyTree, obs: PyTree, key: jax.Array | None) -> Any:
-        """Predictions [batch, actions, K]. `key` draws the noise and the levels; without it there is no chance."""
+        """Predictions [batch, actions, K]. `key` draws the noise and the fractions; without it there is no chance."""
         obs = state.spec.cast(obs)
         obs = obs if state.inputs is None else state.inputs.standardize(obs)
-        return self._network(state.spec).apply(params, obs, key, self._value.levels(key))
+        return self._network(state.spec).apply(params, obs, key, self._value.fractions(key))
 
     def _start(self, key: jax.Array, spec: Spec) -> dict[str, Any]:
         """The fields of a new `DeepState`."""
         self.check(spec)
-        network, example = self._network(spec), (spec.zeros(2), None, self._value.levels(None))
+        network, example = self._network(spec), (spec.zeros(2), None, self._value.fractions(None))
         params = network.init(key, *example)
         if extra := sorted(set(params) - {"params"}):
             raise InputError(
@@ -237,7 +238,7 @@ class DeepAgent(Agent, kw_only=True):
         (error, details), gradient = jax.value_and_grad(loss, has_aux=True)(learner.params)
         gradient = widened(gradient)
         if self.max_grad_norm is not None:
-            norm = jnp.sqrt(sum(map(_sum_of_squares, jax.tree.leaves(gradient))))
+            norm = jnp.sqrt(sum(map(sum_of_squares, jax.tree.leaves(gradient))))
             shrink = self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm)
             gradient = optax.tree.scale(shrink, gradient)
         params, moments = self._optimizer.update(
@@ -248,16 +249,9 @@ class DeepAgent(Agent, kw_only=True):
 
 
 @functools.lru_cache(maxsize=64)
-def _parameter_shapes(network: QNetwork, spec: Spec, takes_levels: bool) -> PyTree:
-    example = jnp.zeros(2) if takes_levels else None
+def _parameter_shapes(network: QNetwork, spec: Spec, takes_fractions: bool) -> PyTree:
+    example = jnp.zeros(2) if takes_fractions else None
     return jax.eval_shape(lambda: network.init(jax.random.key(0), spec.zeros(2), None, example))
-
-
-def _sum_of_squares(x: jax.Array) -> jax.Array:
-    """XLA's CPU backend stores all the squares before it sums them, so a large array's are added in slices first."""
-    if x.size < 2**18 or len(x) % 16 or not on_cpu():
-        return jnp.vdot(x, x)
-    return jnp.sum(sum(map(jnp.square, jnp.split(x, 16))))
 
 
 def check_slot(name: str, value: Any, kind: type, example: str) -> None:

@@ -1,6 +1,5 @@
 """DQN (Mnih et al. 2015). Every variant is this one agent with other members in its slots."""
 
-import math
 from typing import Any, ClassVar
 
 import jax
@@ -10,17 +9,17 @@ import optax
 from jaxrl_value.agents.base import Info, is_known, static
 from jaxrl_value.agents.deep import DeepAgent, DeepState, Learner, check_slot
 from jaxrl_value.agents.optimizers import master_weights
-from jaxrl_value.agents.precision import cast_like, widened
+from jaxrl_value.backend.control_flow import refresh, repeat
+from jaxrl_value.backend.random import fold_in, split
+from jaxrl_value.backend.trees import PyTree, size_in_bytes
 from jaxrl_value.errors import InputError, check_count, check_number
 from jaxrl_value.parts.backups import Backup, Estimates, Greedy
-from jaxrl_value.parts.control import repeat, select, when
-from jaxrl_value.parts.devices import on_cpu
 from jaxrl_value.parts.exploration import one_hot
 from jaxrl_value.parts.losses import weighted_mean
-from jaxrl_value.parts.replay import Batch, Ring, UniformReplay
-from jaxrl_value.parts.sampling import fold_in, split
-from jaxrl_value.parts.transition import PyTree, Spec, Transition, size_in_bytes
-from jaxrl_value.parts.values import Scalar, Target, Value, under
+from jaxrl_value.parts.precision import cast_like, widened
+from jaxrl_value.parts.transition import Batch, Spec, Transition
+from jaxrl_value.parts.values import Scalar, Target, Value, expectation
+from jaxrl_value.replay.ring import Ring, UniformReplay
 
 
 class DQNState(DeepState):
@@ -54,6 +53,7 @@ class DQN(DeepAgent, kw_only=True):
     target_period: int = 500
     target_rate: float = 1.0
     logs: ClassVar[tuple[str, ...]] = "updates", "loss", "clipped"
+    loop_counts: ClassVar[tuple[str, ...]] = ("updates_per_step",)
 
     def loss(self, params: PyTree, state: DQNState, key: jax.Array, batch: Batch) -> tuple[jax.Array, Info]:
         """The weighted distance from Q(s,a) to y = r + γⁿ Σₐ′ π(a′|s′) Q⁻(s′,a′)."""
@@ -73,8 +73,8 @@ class DQN(DeepAgent, kw_only=True):
         target = Target(batch.reward / self._unit(state) + bonus, batch.discount, policy, ahead)
 
         now = self._predict(state, params, batch.obs, keys[3])
-        taken = under(one_hot(batch.action, state.spec.num_actions), now)
-        losses, priority = value.loss(taken, self.value.levels(keys[3]), target)
+        taken = expectation(one_hot(batch.action, state.spec.num_actions), now)
+        losses, priority = value.loss(taken, self.value.fractions(keys[3]), target)
         details = {"priority": priority, "q": value.mean(taken), "clipped": jnp.float32(value.clipped(target))}
         return weighted_mean(losses, batch.weight), details
 
@@ -91,27 +91,20 @@ class DQN(DeepAgent, kw_only=True):
         credit = state.credit + jnp.where(warm & ring.ready, jnp.float32(self.updates_per_step), 0)
         due = jnp.floor(credit + 1e-4)  # so that ten tenths make one
 
-        def learn(i: jax.Array, active: jax.Array, carry: tuple[Learner, PyTree, Any, Info]) -> Any:
-            old, target, priorities, sums = carry
-            draw, noise = split(fold_in(key, i))
-            memory = ring.replace(priorities=priorities)
-            batch = self.replay.sample(memory, draw, self.batch_size, self.gamma, self.progress(state))
-            now = state.replace(target=target)
-            new, loss, details = self._descend(state, old, lambda params: self.loss(params, now, noise, batch))
-            new = select(active, new, old)
-            sync = active & (new.updates % jnp.int32(self.target_period) == 0)
-            target = when(sync, lambda stale: self._follow(new, stale), target, cheap=True)
-            priorities = self.replay.reprioritize(memory, batch.index, details["priority"], active).priorities
-            added = {"loss": sums["loss"] + loss, "clipped": sums["clipped"] + details["clipped"]}
-            return new, target, priorities, select(active, added, sums)
+        def learn(i: jax.Array, carry: tuple[DQNState, Info]) -> tuple[DQNState, Info]:
+            (now, sums), (draw, noise) = carry, split(fold_in(key, i))
+            batch = self.replay.sample(now.ring, draw, self.batch_size, self.gamma, self.progress(now))
+            learner, loss, details = self._descend(now, now.learner, lambda p: self.loss(p, now, noise, batch))
+            sync = learner.updates % jnp.int32(self.target_period) == 0
+            target = refresh(sync, lambda stale: self._follow(learner, stale), now.target)
+            ring = self.replay.reprioritize(now.ring, batch.index, details["priority"])
+            sums = {"loss": sums["loss"] + loss, "clipped": sums["clipped"] + details["clipped"]}
+            return now.replace(learner=learner, target=target, ring=ring), sums
 
         sums = {"loss": jnp.float32(0), "clipped": jnp.float32(0)}
-        turns = math.ceil(self.updates_per_step) if self.constants else None
-        carry = state.learner, state.target, ring.priorities, sums
-        learner, target, priorities, sums = repeat(due, learn, carry, turns)
-        ring = ring.replace(priorities=priorities)
+        state, sums = repeat(due, learn, (state.replace(ring=ring), sums), self.updates_per_step)
         info = {"updates": due} | {name: value / due for name, value in sums.items()}
-        return state.replace(learner=learner, target=target, ring=ring, credit=credit - due), info
+        return state.replace(credit=credit - due), info
 
     def inherit(self, state: DQNState, inheritance: Any) -> DQNState:
         state = super().inherit(state, inheritance)
@@ -151,11 +144,6 @@ class DQN(DeepAgent, kw_only=True):
     @property
     def learning_passes(self) -> float:
         return 4 * self.updates_per_step * self.batch_size / self.num_envs
-
-    @property
-    def constants(self) -> tuple[tuple[str, float], ...]:
-        fixed = not on_cpu() and is_known(self.updates_per_step) and self.updates_per_step > 0.5
-        return (("updates_per_step", self.updates_per_step),) if fixed else ()
 
     @property
     def _value(self) -> Value:

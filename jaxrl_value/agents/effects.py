@@ -18,11 +18,11 @@ from jaxrl_value.agents.fields import all_fields, as_traced
 from jaxrl_value.agents.optimizers import ignores_rate
 from jaxrl_value.agents.pqn import PQN
 from jaxrl_value.errors import InputError
+from jaxrl_value.networks.torsos import MLP
 from jaxrl_value.parts.backups import Munchausen
-from jaxrl_value.parts.replay import PrioritizedReplay
 from jaxrl_value.parts.schedules import Linear, PerEpisode, PerVisit
-from jaxrl_value.parts.torsos import MLP
 from jaxrl_value.parts.transition import Spec
+from jaxrl_value.replay.ring import PrioritizedReplay
 
 Reasons = Iterator[tuple[str, str]]  # a field, which stands for those inside it too, and why it has no effect
 

@@ -15,13 +15,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.extend.core import Var
 from optax import contrib
 
-from jaxrl_value.agents.precision import cast_like, has_low_precision, widened
+from jaxrl_value.backend.dataflow import depends
+from jaxrl_value.backend.trees import PyTree, is_key
 from jaxrl_value.errors import InputError, unknown
+from jaxrl_value.parts.precision import cast_like, has_low_precision, widened
 from jaxrl_value.parts.schedules import Progress, Schedule, value_at
-from jaxrl_value.parts.transition import PyTree, is_key
 
 Factory = Callable[..., optax.GradientTransformation]
 Loss = Callable[[PyTree], jax.Array]
@@ -126,7 +126,7 @@ class Optimizer:
             return optimizer.update(gradient, _with_present_hyperparams(inner, optimizer, weights), weights, **extras)
 
         change, moved = step(rate)
-        if self._starts_from_rate(weights) and not _depends_on_rate(lambda rate: step(rate)[0]):
+        if self._starts_from_rate(weights) and not depends(lambda rate: step(rate)[0], np.float32(1)):
             # The rate only set the first step sizes, as in Rprop. They were the peak's, so scale the step from there.
             change = optax.tree.scale(rate / jnp.maximum(self._peak(), 1e-30), change)
         jax.tree.map(_check_same_shape, (change, moved), (weights, inner))
@@ -139,7 +139,7 @@ class Optimizer:
         return rates(np.linspace(0, 1, 101, dtype=np.float32)).max()
 
     def _starts_from_rate(self, weights: PyTree) -> bool:
-        return _depends_on_rate(lambda rate: self._at(rate, weights).init(weights))
+        return depends(lambda rate: self._at(rate, weights).init(weights), np.float32(1))
 
     def _at(self, rate: jax.Array, weights: PyTree) -> optax.GradientTransformationExtraArgs:
         made: Any = self.factory(rate)
@@ -159,7 +159,7 @@ def ignores_rate(factory: Factory) -> bool:
         return optimizer.update(optimizer.init(params), params, params, Progress(), jnp.float32(0), _any_loss)
 
     with contextlib.suppress(InputError):
-        return not _is_listed(factory) and not _depends_on_rate(first_update)
+        return not _is_listed(factory) and not depends(first_update, np.float32(1))
     return False
 
 
@@ -188,16 +188,6 @@ def _any_loss(params: PyTree) -> jax.Array:
 def _check_same_shape(new: jax.Array, old: jax.Array) -> None:
     if jnp.shape(new) != jnp.shape(old):
         raise ValueError(f"it turns an array of shape {jnp.shape(old)} into {jnp.shape(new)}")
-
-
-def _depends_on_rate(function: Callable[[jax.Array], PyTree]) -> bool:
-    """Whether any result of `function(rate)` is computed from the rate."""
-    jaxpr = jax.make_jaxpr(function)(np.float32(1)).jaxpr
-    reached = set(jaxpr.invars)
-    for equation in jaxpr.eqns:
-        if any(isinstance(x, Var) and x in reached for x in equation.invars):
-            reached.update(equation.outvars)
-    return any(isinstance(x, Var) and x in reached for x in jaxpr.outvars)
 
 
 def _holds(state: optax.OptState, kind: Any) -> bool:

@@ -9,16 +9,17 @@ import numpy as np
 
 from jaxrl_value.agents.base import Info, static
 from jaxrl_value.agents.deep import DeepAgent, DeepState, Learner
+from jaxrl_value.backend.control_flow import refresh, when
+from jaxrl_value.backend.random import fold_in, shuffled, split
+from jaxrl_value.backend.trees import PyTree, size_in_bytes
 from jaxrl_value.errors import InputError, check_count, check_number
-from jaxrl_value.parts.control import VALID, when
+from jaxrl_value.networks.torsos import MLP
 from jaxrl_value.parts.exploration import best_value, one_hot
 from jaxrl_value.parts.losses import td_loss
 from jaxrl_value.parts.returns import q_lambda
-from jaxrl_value.parts.sampling import fold_in, shuffled, split
 from jaxrl_value.parts.schedules import Schedule
-from jaxrl_value.parts.torsos import MLP
-from jaxrl_value.parts.transition import PyTree, Spec, Transition, size_in_bytes
-from jaxrl_value.parts.values import Scalar, Value, under
+from jaxrl_value.parts.transition import Spec, Transition
+from jaxrl_value.parts.values import Scalar, Value, expectation
 
 
 class Rollout(NamedTuple):
@@ -57,7 +58,6 @@ class PQN(DeepAgent, kw_only=True):
     epochs: int = static(2)
     trace_decay: float = 0.65
     logs: ClassVar[tuple[str, ...]] = "updates", "loss"
-    unroll: ClassVar[int] = 0
 
     def init(self, key: jax.Array, spec: Spec) -> PQNState:
         shared, shape = self._start(key, spec), (self.rollout_steps, self.num_envs)
@@ -74,7 +74,7 @@ class PQN(DeepAgent, kw_only=True):
 
         value = value_of(t.obs, t.mask)  # compiled together with `act`, this shares its pass through the network
         cut = full | jnp.any(t.truncated)
-        final = when(cut, lambda _: value_of(t.next_obs, t.next_mask), jnp.zeros_like(value), cheap=True)
+        final = refresh(cut, lambda _: value_of(t.next_obs, t.next_mask), jnp.zeros_like(value))
         rollout = jax.tree.map(
             lambda old, new: jax.lax.dynamic_update_index_in_dim(old, jnp.asarray(new, old.dtype), state.row, 0),
             state.rollout,
@@ -102,11 +102,13 @@ class PQN(DeepAgent, kw_only=True):
         samples = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), samples)
 
         def loss(params: PyTree, noise: jax.Array, obs: PyTree, action: jax.Array, target: jax.Array) -> Any:
-            q = under(one_hot(action, state.spec.num_actions), self._predict(state, params, obs, noise))[:, 0]
+            q = expectation(one_hot(action, state.spec.num_actions), self._predict(state, params, obs, noise))[:, 0]
             return 0.5 * td_loss(q, target).mean(), {"q": q}
 
         def descend(learner: Learner, rows: jax.Array) -> tuple[Learner, jax.Array]:
-            batch = jax.tree.map(lambda x: x.at[rows].get(**VALID), samples)
+            batch = jax.tree.map(
+                lambda x: x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False), samples
+            )
             noise = fold_in(key, learner.updates)
             return self._descend(state, learner, lambda params: loss(params, noise, *batch))[:2]
 

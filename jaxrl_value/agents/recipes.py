@@ -19,10 +19,10 @@ from jaxrl_value.agents.pqn import PQN
 from jaxrl_value.agents.tabular import DoubleQLearning, ExpectedSarsa, QLearning, Sarsa, Tabular
 from jaxrl_value.errors import InputError, unknown
 from jaxrl_value.parts.backups import Double, Munchausen
-from jaxrl_value.parts.replay import PrioritizedReplay
 from jaxrl_value.parts.schedules import Linear
 from jaxrl_value.parts.transition import Spec
 from jaxrl_value.parts.values import Categorical, Implicit, Quantile, Scalar
+from jaxrl_value.replay.ring import PrioritizedReplay
 
 PARTS: dict[str, dict[str, Any]] = {
     "double": {"backup": Double()},

@@ -1,6 +1,5 @@
 """Tabular learners. They share one update, Q(s,a) ← Q(s,a) + α (r + γ·v(s′) − Q(s,a)), and differ in v(s′)."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -8,16 +7,17 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl_value.agents.base import Agent, AgentState, Info, check_spaces, unfit
+from jaxrl_value.backend.random import below, split
+from jaxrl_value.backend.reductions import total
+from jaxrl_value.backend.tables import at_rows, draw_at_rows, move_cells, scratch_for
+from jaxrl_value.backend.trees import PyTree
 from jaxrl_value.errors import InputError, check_number
-from jaxrl_value.parts import sampling
-from jaxrl_value.parts.control import VALID, stored
+from jaxrl_value.networks.policies import Policy, TablePolicy
 from jaxrl_value.parts.counters import Clock
 from jaxrl_value.parts.exploration import best_value, epsilon_greedy, sample_action
-from jaxrl_value.parts.policies import Policy, TablePolicy
 from jaxrl_value.parts.returns import discount
 from jaxrl_value.parts.schedules import PerVisit, Schedule, check_schedule, value_at
-from jaxrl_value.parts.segments import sum_and_count
-from jaxrl_value.parts.transition import PyTree, Spec, Transition
+from jaxrl_value.parts.transition import Spec, Transition
 
 
 class TableState(AgentState):
@@ -26,13 +26,6 @@ class TableState(AgentState):
     scratch: jax.Array | None  # zeros in which the envs that meet in a cell of a large table are counted
     plan: Any  # SARSA's next states and the actions that it has chosen there
     spec: Spec = struct.field(pytree_node=False)
-
-
-def _at(rule: Callable[..., jax.Array], q: jax.Array, states: jax.Array, mask: jax.Array | None) -> jax.Array:
-    """`rule(q[states], mask)`, worked out once for each state where the envs outnumber the states."""
-    if mask is None and len(q) < len(states):
-        return stored(rule(q, None)).at[states].get(**VALID)
-    return rule(q.at[states].get(**VALID), mask)
 
 
 class Tabular(Agent, kw_only=True):
@@ -45,7 +38,6 @@ class Tabular(Agent, kw_only=True):
     learning_rate: float | Schedule = 0.1
     initial_value: float = 0.0
     tables: ClassVar[int] = 1
-    unroll: ClassVar[int] = 8
 
     def check(self, spec: Spec) -> None:
         super().check(spec)
@@ -63,15 +55,14 @@ class Tabular(Agent, kw_only=True):
         self.check(spec)
         q = jnp.full((spec.spaces.num_states, self.tables * spec.num_actions), self.initial_value, jnp.float32)
         visits = jnp.zeros_like(q) if isinstance(self.learning_rate, PerVisit) else None
-        scratch = jnp.zeros_like(q) if 1 < self.num_envs < q.size else None
+        scratch = scratch_for(q, self.num_envs)
         return TableState(Clock.start(), q, visits, scratch, None, spec)
 
     def act(self, state: TableState, key: jax.Array, obs: PyTree, mask: jax.Array | None = None) -> jax.Array:
         return self._choose(state, key, state.spec.spaces.index(obs), mask)
 
     def _choose(self, state: TableState, key: jax.Array, obs: jax.Array, mask: jax.Array | None) -> jax.Array:
-        limits = _at(lambda q, legal: sampling.thresholds(self._behaviour(state, q, legal)), state.q, obs, mask)
-        return stored(sampling.choose(limits, sampling.uniform(key, obs.shape)))
+        return draw_at_rows(key, lambda q, legal: self._behaviour(state, q, legal), state.q, obs, mask)
 
     def update(self, state: TableState, key: jax.Array, transition: Transition) -> tuple[TableState, Info]:
         t, index = state.spec.guard(jax.tree.map(jnp.asarray, transition)), state.spec.spaces.index
@@ -107,28 +98,11 @@ class Tabular(Agent, kw_only=True):
         """For each env, the table to update and v(s′)."""
         raise NotImplementedError
 
-    def _rate(self, state: TableState, visits: jax.Array | None) -> jax.Array:
-        return value_at(self.learning_rate, self.progress(state)._replace(visits=visits))
+    def _move(self, state: TableState, cells: tuple[jax.Array, jax.Array], target: jax.Array) -> TableState:
+        def step(q: jax.Array, target: jax.Array, visits: jax.Array | None) -> jax.Array:
+            return value_at(self.learning_rate, self.progress(state)._replace(visits=visits)) * (target - q)
 
-    def _move(self, state: TableState, cell: tuple[jax.Array, jax.Array], target: jax.Array) -> TableState:
-        """Move each visited cell toward its targets' mean, at a cost that is flat in the table's size."""
-        q, visits, scratch, count = state.q, state.visits, state.scratch, jnp.ones_like(target)
-
-        def add(table: jax.Array, values: Any) -> jax.Array:
-            return table.at[cell].add(values, **VALID)
-
-        if q.size <= self.num_envs:  # a small table: move it all
-            sums, count = (x.reshape(q.shape) for x in sum_and_count(target, cell[0] * q.shape[1] + cell[1], q.size))
-            visits = None if visits is None else visits + (count > 0)
-            q += jnp.where(count > 0, self._rate(state, visits) * (sums / count - q), 0)
-        else:
-            if scratch is not None:
-                scratch = add(scratch, count)
-                count = stored(scratch[cell])
-                scratch = add(scratch, -jnp.sign(count))  # reads `count`, so that it cannot come first
-            visits = None if visits is None else visits.at[cell].set(stored(visits[cell] + 1), **VALID)
-            rate = self._rate(state, None if visits is None else visits[cell])
-            q = add(q, stored(rate / count * (target - q[cell])))
+        q, visits, scratch = move_cells(state.q, state.visits, state.scratch, cells, target, step)
         return state.replace(q=q, visits=visits, scratch=scratch)
 
 
@@ -136,7 +110,7 @@ class QLearning(Tabular):
     """v(s′) = maxₐ Q(s′,a) (Watkins 1989)."""
 
     def _look_ahead(self, state: TableState, key: jax.Array, t: Transition) -> tuple[TableState, int, jax.Array]:
-        return state, 0, _at(best_value, state.q, t.next_obs, t.next_mask)
+        return state, 0, at_rows(best_value, state.q, t.next_obs, t.next_mask)
 
 
 class ExpectedSarsa(Tabular):
@@ -144,9 +118,9 @@ class ExpectedSarsa(Tabular):
 
     def _look_ahead(self, state: TableState, key: jax.Array, t: Transition) -> tuple[TableState, int, jax.Array]:
         def expected(q: jax.Array, legal: jax.Array | None) -> jax.Array:
-            return sampling.total(self._behaviour(state, q, legal) * q)
+            return total(self._behaviour(state, q, legal) * q)
 
-        return state, 0, _at(expected, state.q, t.next_obs, t.next_mask)
+        return state, 0, at_rows(expected, state.q, t.next_obs, t.next_mask)
 
 
 class Sarsa(Tabular):
@@ -172,8 +146,8 @@ class DoubleQLearning(Tabular):
     tables: ClassVar[int] = 2
 
     def _look_ahead(self, state: TableState, key: jax.Array, t: Transition) -> tuple[TableState, jax.Array, jax.Array]:
-        coin, tie = sampling.split(key)
-        table = sampling.below(coin, t.action.shape, 2)
+        coin, tie = split(key)
+        table = below(coin, t.action.shape, 2)
         rows, envs = self._apart(state.q[t.next_obs]), jnp.arange(len(table))
         action = sample_action(tie, epsilon_greedy(rows[envs, table], 0.0, t.next_mask))
         return state, table, rows[envs, 1 - table, action]

@@ -22,8 +22,8 @@ def list_names(
     from jaxrl_value.agents.fields import all_fields
     from jaxrl_value.agents.recipes import RECIPES
     from jaxrl_value.envs import gymnax_envs
-    from jaxrl_value.models import MODELS
-    from jaxrl_value.sweeps.encoding import label
+    from jaxrl_value.experiments.labels import label
+    from jaxrl_value.mdp.catalog import MODELS
 
     if agent is None:
         names = {"agents": list(RECIPES), "finite models": list(MODELS), "gymnax": gymnax_envs.discrete_names()}

@@ -33,7 +33,7 @@ def play(
 ) -> None:
     """Write a GIF of a trained policy playing one episode."""
     import jaxrl_value as jv
-    from jaxrl_value.sweeps.movies import write_gif
+    from jaxrl_value.reports.movies import write_gif
 
     check_count("--frames", frames, high=10_000)
     check_count("--seed", seed, 0, 2**30)

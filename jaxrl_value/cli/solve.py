@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from jaxrl_value.models import MDP, Solution
+    from jaxrl_value.mdp.model import MDP
+    from jaxrl_value.solvers.solution import Solution
 
 POLICIES = ("optimal", "uniform")
 METHOD_HELP = (
@@ -36,10 +37,11 @@ def solve(
     as_json: Annotated[bool, typer.Option("--json", help="Print every number, as JSON.")] = False,
 ) -> None:
     """Solve a finite model exactly, and print its values and policy."""
-    from jaxrl_value import models
     from jaxrl_value.cli.values import parse_settings
     from jaxrl_value.errors import InputError, unknown
-    from jaxrl_value.models import describe
+    from jaxrl_value.mdp.catalog import make_model
+    from jaxrl_value.reports import solution_text
+    from jaxrl_value.solvers import solution as solvers
 
     if policy not in POLICIES:
         raise unknown("policy", policy, POLICIES)
@@ -47,11 +49,11 @@ def solve(
         raise InputError(f"--plot needs a file that ends in .png, .svg or .pdf, not {str(plot)!r}.")
     if equations and horizon is not None:
         raise InputError("--equations writes those of an unlimited horizon. Leave out --horizon.")
-    mdp = models.make_model(source, **parse_settings(env_set or []))
+    mdp = make_model(source, **parse_settings(env_set or []))
     options: dict[str, Any] = {"gamma": gamma, "tol": tol, "horizon": horizon, "method": method}
     optimal = policy == "optimal"
-    solution = models.solve(mdp, **options) if optimal else models.evaluate_policy(mdp, policy, **options)
-    lines = describe.equations(mdp, gamma, None if optimal else solution.policy) if equations else []
+    solution = solvers.solve(mdp, **options) if optimal else solvers.evaluate_policy(mdp, policy, **options)
+    lines = solution_text.equations(mdp, gamma, None if optimal else solution.policy) if equations else []
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal's encoding has arrows
@@ -60,10 +62,10 @@ def solve(
         print(json.dumps(asked | _record(mdp, solution) | ({"equations": lines} if lines else {}), allow_nan=False))
     else:
         steps = "" if horizon is None else f", {horizon:,} steps to go"
-        title = f"{describe.printable(mdp.name)}: the {policy} policy, gamma {gamma}{steps}"
+        title = f"{solution_text.printable(mdp.name)}: the {policy} policy, gamma {gamma}{steps}"
         summary = f"Value at the start: {mdp.start @ solution.v:z.6f}\nError bound: {solution.error_bound:.1e}"
         written = ["\n  ".join(["Bellman equations", *lines])] if lines else []
-        print(title, *written, describe.describe(mdp, solution), summary, sep="\n\n")
+        print(title, *written, solution_text.describe(mdp, solution), summary, sep="\n\n")
     if not solution.converged:
         typer.echo(f"Not converged: the error bound, {solution.error_bound:.1e}, is above --tol {tol:g}.", err=True)
     if plot:
@@ -90,7 +92,7 @@ def _finite(value: float) -> float | None:
 
 
 def _save_plot(mdp: "MDP", solution: "Solution", path: Path) -> None:
-    from jaxrl_value.models.drawing import draw_values
+    from jaxrl_value.reports.solution_plots import draw_values
 
     path.parent.mkdir(parents=True, exist_ok=True)
     draw_values(mdp, solution).savefig(path, bbox_inches="tight")

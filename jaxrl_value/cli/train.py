@@ -32,9 +32,9 @@ def train(
     import jax
 
     import jaxrl_value as jv
+    from jaxrl_value.experiments.plan import combinations
+    from jaxrl_value.storage.folder import Folder
     from jaxrl_value.sweeps import training
-    from jaxrl_value.sweeps.folder import Folder
-    from jaxrl_value.sweeps.plan import combinations
 
     began = time.monotonic()
     if distributed:

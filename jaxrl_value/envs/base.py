@@ -7,18 +7,19 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxrl_value.backend.control_flow import refresh, select
+from jaxrl_value.backend.trees import PyTree
 from jaxrl_value.errors import InputError
-from jaxrl_value.models import MDP
-from jaxrl_value.parts.control import select, when
+from jaxrl_value.mdp.model import MDP
 from jaxrl_value.parts.node import Node
-from jaxrl_value.parts.transition import PyTree, Spec
+from jaxrl_value.parts.transition import Spec
 
 
 class _NoModel(InputError, AttributeError):
     """So that `hasattr(env, "mdp")` answers."""
 
 
-class View(NamedTuple):
+class TimeStep(NamedTuple):
     """Where a batch of envs stands: what the agent sees, the legal actions (or None), and the hidden state."""
 
     obs: PyTree
@@ -27,18 +28,18 @@ class View(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The result of a step. `view` is the true successor: a step never resets.
+    """The result of a step. `timestep` is the true successor: a step never resets.
 
     Where `life_lost`, the episode goes on, but an agent learns as if it had terminated. An env that must do its
-    own resets gives `following`: the view to go on from, which after an ending is that of a new episode.
+    own resets gives `following`: the timestep to go on from, which after an ending is that of a new episode.
     """
 
-    view: View
+    timestep: TimeStep
     reward: jax.Array
     terminated: jax.Array
     truncated: jax.Array
     life_lost: jax.Array | None = None
-    following: View | None = None
+    following: TimeStep | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,23 +76,23 @@ class Env(Node, kw_only=True):
             raise _NoModel(f"{self.name} is not a finite model, so it has no exact solution.")
         return self.origin.mdp
 
-    def reset(self, key: jax.Array, num_envs: int) -> View:
+    def reset(self, key: jax.Array, num_envs: int) -> TimeStep:
         """Start `num_envs` episodes."""
         raise NotImplementedError
 
-    def step(self, key: jax.Array, view: View, action: jax.Array) -> Outcome:
+    def step(self, key: jax.Array, timestep: TimeStep, action: jax.Array) -> Outcome:
         """Take one action in each env. The caller applies the time limit, `spec.max_steps`."""
         raise NotImplementedError
 
-    def restart(self, key: jax.Array, view: View, done: jax.Array) -> View:
+    def auto_reset(self, key: jax.Array, timestep: TimeStep, done: jax.Array) -> TimeStep:
         """Start new episodes where `done`. On a CPU, a step on which none ends computes no reset."""
-        return when(jnp.any(done), lambda old: select(done, self.reset(key, len(done)), old), view, cheap=True)
+        return refresh(jnp.any(done), lambda old: select(done, self.reset(key, len(done)), old), timestep)
 
-    def go_on(self, key: jax.Array, outcome: Outcome, done: jax.Array) -> View:
-        """The view after `outcome`, with new episodes where `done`."""
+    def next_timestep(self, key: jax.Array, outcome: Outcome, done: jax.Array) -> TimeStep:
+        """The timestep after `outcome`, with new episodes where `done`."""
         if outcome.following is None:
-            return self.restart(key, outcome.view, done)
-        return self.restart(key, outcome.following, done & ~outcome.terminated & ~outcome.truncated)
+            return self.auto_reset(key, outcome.timestep, done)
+        return self.auto_reset(key, outcome.following, done & ~outcome.terminated & ~outcome.truncated)
 
     def stray_message(self, index: int) -> str:
         """What to tell a user whose environment gave a state's index that is out of range."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl_value.envs.base import Env, Outcome, View
+from jaxrl_value.envs.base import Env, Outcome, TimeStep
 from jaxrl_value.errors import InputError, check_count
 from jaxrl_value.parts.spaces import Bins, bin_index
 from jaxrl_value.parts.transition import Spec
@@ -61,14 +61,14 @@ class BinnedEnv(Env, kw_only=True):
     def stray_message(self, index: int) -> str:
         return f"{self.name} gave an observation that holds a NaN, which falls into no bin."
 
-    def _view(self, raw: View) -> View:
-        return View(self.index(raw.obs), raw.mask, raw)
+    def _timestep(self, raw: TimeStep) -> TimeStep:
+        return TimeStep(self.index(raw.obs), raw.mask, raw)
 
-    def reset(self, key: jax.Array, num_envs: int) -> View:
-        return self._view(self.inner.reset(key, num_envs))
+    def reset(self, key: jax.Array, num_envs: int) -> TimeStep:
+        return self._timestep(self.inner.reset(key, num_envs))
 
-    def step(self, key: jax.Array, view: View, action: jax.Array) -> Outcome:
-        outcome = self.inner.step(key, view.state, action)
+    def step(self, key: jax.Array, timestep: TimeStep, action: jax.Array) -> Outcome:
+        outcome = self.inner.step(key, timestep.state, action)
         return outcome._replace(
-            view=self._view(outcome.view), following=outcome.following and self._view(outcome.following)
+            timestep=self._timestep(outcome.timestep), following=outcome.following and self._timestep(outcome.following)
         )

@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_value.envs.base import Outcome, View
+from jaxrl_value.backend.trees import PyTree
+from jaxrl_value.envs.base import Outcome, TimeStep
 from jaxrl_value.errors import InputError
 from jaxrl_value.parts.observations import exactly
 from jaxrl_value.parts.spaces import discrete_space, part_at, paths_of, place
-from jaxrl_value.parts.transition import PyTree, Spec
+from jaxrl_value.parts.transition import Spec
 
 MASK = "action_mask"
 
@@ -47,7 +48,7 @@ def spec_of(envs: Any, **options: Any) -> Spec:
 
 
 class Episodes:
-    """The running episodes of a vector env. `view` is where they stand now."""
+    """The running episodes of a vector env. `timestep` is where they stand now."""
 
     def __init__(self, envs: Any, spec: Spec, seed: int, lives: bool = False) -> None:
         self._envs, self._spec = envs, spec
@@ -57,13 +58,13 @@ class Episodes:
 
     def reset(self, seed: int) -> None:
         obs, info = self._envs.reset(seed=seed)
-        self.view = self._view(self._arrays(obs), info)
+        self.timestep = self._timestep(self._arrays(obs), info)
         self._lives = np.array(info["lives"]) if self._counts_lives else None
 
     def step(self, action: np.ndarray) -> Outcome:
-        """Step every env. The outcome holds the true successors, and `view` moves on to any new episodes."""
+        """Step every env. The outcome holds the true successors, and `timestep` moves on to any new episodes."""
         obs, reward, terminated, truncated, info = self._envs.step(action)
-        self.view = successor = self._view(self._arrays(obs), info)
+        self.timestep = successor = self._timestep(self._arrays(obs), info)
         if "final_obs" in info:
             successor = self._final(obs, info, terminated, terminated | truncated)
         life_lost = None
@@ -75,7 +76,7 @@ class Episodes:
         """Copies, since a vector env writes over its own."""
         return [np.array(part_at(obs, path)) for path, _, _ in self._parts]
 
-    def _final(self, obs: PyTree, info: dict[str, Any], terminated: np.ndarray, done: np.ndarray) -> View:
+    def _final(self, obs: PyTree, info: dict[str, Any], terminated: np.ndarray, done: np.ndarray) -> TimeStep:
         arrays = self._arrays(obs)
         for x, (path, space, _) in zip(arrays, self._parts, strict=True):
             for i in np.flatnonzero(done).tolist():
@@ -84,14 +85,14 @@ class Episodes:
                     space.clip(last) if space and terminated[i] else last
                 )  # what follows a termination may be no state
         if not self._spec.masked:
-            return self._view(arrays, {})
-        return self._view(arrays, {MASK: np.where(done[:, None], info["final_info"][MASK], info[MASK])})
+            return self._timestep(arrays, {})
+        return self._timestep(arrays, {MASK: np.where(done[:, None], info["final_info"][MASK], info[MASK])})
 
-    def _view(self, arrays: list[np.ndarray], info: Mapping[str, Any]) -> View:
+    def _timestep(self, arrays: list[np.ndarray], info: Mapping[str, Any]) -> TimeStep:
         leaves = []
         for x, (path, space, dtype) in zip(arrays, self._parts, strict=True):
             if space:
                 space.check(x, f"The environment's {place(path)}")
                 x = space.encode(x, one_hot=bool(path))
             leaves.append(x if x.dtype == dtype else exactly(x, dtype, path))
-        return View(self._spec.structure.unflatten(leaves), info[MASK] if self._spec.masked else None, None)
+        return TimeStep(self._spec.structure.unflatten(leaves), info[MASK] if self._spec.masked else None, None)

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl_value.envs.base import Env, Outcome, View
-from jaxrl_value.envs.dataflow import depends
+from jaxrl_value.backend.dataflow import depends
+from jaxrl_value.backend.random import split
+from jaxrl_value.backend.trees import PyTree, is_key, shapes
+from jaxrl_value.envs.base import Env, Outcome, TimeStep
 from jaxrl_value.errors import InputError, NoEffect, check_count
-from jaxrl_value.parts.sampling import split
 from jaxrl_value.parts.spaces import Discrete, Path, is_traced, paths_of
-from jaxrl_value.parts.transition import PyTree, Spec, is_key, shapes
+from jaxrl_value.parts.transition import Spec
 
 
 class Dynamics:
@@ -115,23 +116,23 @@ class FunctionEnv(Env, kw_only=True):
             spec=spec.with_spaces(action=actions), params=params, dynamics=dynamics, mask=mask, state_types=types
         )
 
-    def _view(self, obs: PyTree, state: PyTree) -> View:
+    def _timestep(self, obs: PyTree, state: PyTree) -> TimeStep:
         leaves, structure = jax.tree.flatten(state)
         leaves = [x if is_key(x) else jnp.asarray(x, t) for x, t in zip(leaves, self.state_types, strict=True)]
         mask = None if self.mask is None else jnp.asarray(self.spec.spaces.action.mask(self.mask(obs, state)))
-        return View(self.spec.cast(obs), mask, jax.tree.unflatten(structure, leaves))
+        return TimeStep(self.spec.cast(obs), mask, jax.tree.unflatten(structure, leaves))
 
-    def reset(self, key: jax.Array, num_envs: int) -> View:
-        return jax.vmap(lambda k: self._view(*self.dynamics.reset(k, self.params)))(split(key, num_envs))
+    def reset(self, key: jax.Array, num_envs: int) -> TimeStep:
+        return jax.vmap(lambda k: self._timestep(*self.dynamics.reset(k, self.params)))(split(key, num_envs))
 
-    def step(self, key: jax.Array, view: View, action: jax.Array) -> Outcome:
+    def step(self, key: jax.Array, timestep: TimeStep, action: jax.Array) -> Outcome:
         def one(key: jax.Array, state: PyTree, action: jax.Array) -> Outcome:
             obs, state, *signals = self.dynamics.step(key, state, self.spec.spaces.action.value(action), self.params)
-            following = self._view(*signals.pop()) if len(signals) > 3 else None
+            following = self._timestep(*signals.pop()) if len(signals) > 3 else None
             signals = [jnp.asarray(x, t).reshape(()) for x, t in zip(signals, (jnp.float32, bool, bool), strict=True)]
-            return Outcome(self._view(obs, state), *signals)._replace(following=following)
+            return Outcome(self._timestep(obs, state), *signals)._replace(following=following)
 
-        return jax.vmap(one)(split(key, len(action)), view.state, action)
+        return jax.vmap(one)(split(key, len(action)), timestep.state, action)
 
     def check_is_read(self, option: str, path: Path) -> None:
         """Refuse an option for the part of `params` at `path`, if nothing that an agent meets is computed from it."""
@@ -170,9 +171,9 @@ def _is_read(structure: Any, like: tuple[jax.ShapeDtypeStruct, ...], chosen: tup
             jax.random.key(0),
         )
 
-        def step(view: View, _: None) -> tuple[View, Any]:
-            outcome = env.step(key, view, jnp.zeros(1, jnp.int32))
-            return outcome.following or outcome.view, (view.obs, view.mask, outcome[1:4])
+        def step(timestep: TimeStep, _: None) -> tuple[TimeStep, Any]:
+            outcome = env.step(key, timestep, jnp.zeros(1, jnp.int32))
+            return outcome.following or outcome.timestep, (timestep.obs, timestep.mask, outcome[1:4])
 
         return jax.lax.scan(step, env.reset(key, 1), length=2)[1]  # a scan follows the state however far
 

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_value.envs.dataflow import depends
+from jaxrl_value.backend.control_flow import select
+from jaxrl_value.backend.dataflow import depends
+from jaxrl_value.backend.trees import PyTree, is_key
 from jaxrl_value.envs.functions import Dynamics
 from jaxrl_value.errors import InputError
-from jaxrl_value.parts.control import select
 from jaxrl_value.parts.spaces import Discrete, is_traced
-from jaxrl_value.parts.transition import PyTree, is_key
 
 _LIMITS = "max_steps_in_episode", "max_timesteps", "max_episode_steps", "max_steps"
 _NO_LIMIT = 2**31 - 1
@@ -130,7 +130,7 @@ def dynamics_of(
     if done is None and (folded or not six):
         raise InputError(
             f"{type(env).__name__} has one done flag, which may include its time limit. Pass done='time_limit' if "
-            "it does (the agent then bootstraps there), or done='terminal' if every done is a real ending."
+            "it does (the agent then bootstraps there), or done='terminal' if every done is a termination."
         )
     if six and not inherited:
         return _wrapped(env, params, actions, masked, folded and done == "time_limit")

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_value.backend.trees import PyTree
 from jaxrl_value.envs.functions import FunctionEnv, is_index
 from jaxrl_value.envs.gymnax_dynamics import AlwaysTerminal, dynamics_of, limit_field
 from jaxrl_value.envs.gymnax_tasks import DERIVED, FINITE_HORIZON
 from jaxrl_value.errors import InputError, NoEffect, check_flags, check_number, unknown
 from jaxrl_value.parts.spaces import action_space, is_traced
-from jaxrl_value.parts.transition import PyTree
 
 
 def names() -> list[str]:

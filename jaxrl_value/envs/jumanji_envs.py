@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl_value.backend.trees import PyTree
 from jaxrl_value.envs.functions import Dynamics, FunctionEnv
 from jaxrl_value.errors import InputError, NoEffect
 from jaxrl_value.parts.spaces import Discrete, few_enough
-from jaxrl_value.parts.transition import PyTree
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,8 +17,8 @@ from jaxrl_value.envs.binned import USUAL_BOUNDS, BinnedEnv
 from jaxrl_value.envs.functions import FunctionEnv, Plain
 from jaxrl_value.envs.table import TableEnv
 from jaxrl_value.errors import InputError, NoEffect, check_count, check_flag, unknown
-from jaxrl_value.models import MDP, MODELS, make_model
-from jaxrl_value.models.catalog import FILE_TYPES, refuse_other_file
+from jaxrl_value.mdp.catalog import FILE_TYPES, MODELS, make_model, refuse_other_file
+from jaxrl_value.mdp.model import MDP
 from jaxrl_value.parts.images import channel_axes
 from jaxrl_value.parts.spaces import Discrete, few_enough
 

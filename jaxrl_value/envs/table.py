@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_value.envs.base import Env, Outcome, View
-from jaxrl_value.models import MDP
-from jaxrl_value.parts.control import VALID, select, stored
-from jaxrl_value.parts.sampling import choose, uniform, words
+from jaxrl_value.backend.control_flow import select
+from jaxrl_value.backend.fusion import VALID, stored
+from jaxrl_value.backend.random import uniform, words
+from jaxrl_value.backend.reductions import choose
+from jaxrl_value.envs.base import Env, Outcome, TimeStep
+from jaxrl_value.mdp.model import MDP
 from jaxrl_value.parts.transition import Spec
 
 DEFAULT_LIMIT = 1_000
@@ -40,23 +42,23 @@ class TableEnv(Env, kw_only=True):
             start_limits=jnp.asarray((np.cumsum(mdp.start[starts])[:-1] * 2**32).clip(0, 2**32 - 1).astype(np.uint32)),
         )
 
-    def _view(self, state: jax.Array) -> View:
-        return View(state, None if self.legal is None else self.legal[state], None)
+    def _timestep(self, state: jax.Array) -> TimeStep:
+        return TimeStep(state, None if self.legal is None else self.legal[state], None)
 
-    def reset(self, key: jax.Array, num_envs: int) -> View:
+    def reset(self, key: jax.Array, num_envs: int) -> TimeStep:
         if len(self.starts) == 1:
-            return self._view(jnp.broadcast_to(self.starts, num_envs))
+            return self._timestep(jnp.broadcast_to(self.starts, num_envs))
         drawn = jnp.searchsorted(self.start_limits, words(key, (num_envs,)), "right", method="scan_unrolled")
-        return self._view(self.starts[drawn])
+        return self._timestep(self.starts[drawn])
 
-    def step(self, key: jax.Array, view: View, action: jax.Array) -> Outcome:
-        row = view.obs * self.num_actions + action
+    def step(self, key: jax.Array, timestep: TimeStep, action: jax.Array) -> Outcome:
+        row = timestep.obs * self.num_actions + action
         outcome = choose(self.limits.at[row].get(**VALID), uniform(key, action.shape))
         cell = stored(row * self.limits.shape[1] + outcome)
         successor, reward = (table.at[cell].get(**VALID) for table in (self.successor, self.reward))
-        return Outcome(self._view(successor >> 1), reward, successor & 1 == 1, jnp.zeros(action.shape, bool))
+        return Outcome(self._timestep(successor >> 1), reward, successor & 1 == 1, jnp.zeros(action.shape, bool))
 
-    def restart(self, key: jax.Array, view: View, done: jax.Array) -> View:
+    def auto_reset(self, key: jax.Array, timestep: TimeStep, done: jax.Array) -> TimeStep:
         if len(self.starts) == 1:  # cheaper than asking whether any episode has ended
-            return select(done, self.reset(key, len(done)), view)
-        return super().restart(key, view, done)
+            return select(done, self.reset(key, len(done)), timestep)
+        return super().auto_reset(key, timestep, done)

@@ -9,18 +9,19 @@ import numpy as np
 from flax import struct
 
 from jaxrl_value.agents.base import Agent, Info
-from jaxrl_value.envs.base import Env, View
+from jaxrl_value.agents.tabular import Tabular
+from jaxrl_value.backend.control_flow import fixed_counts, loop
+from jaxrl_value.backend.random import key_of, split
+from jaxrl_value.envs.base import Env, TimeStep
 from jaxrl_value.errors import InputError, check_count
-from jaxrl_value.parts.control import loop
 from jaxrl_value.parts.counters import Clock, Count
-from jaxrl_value.parts.sampling import key_of, split
 from jaxrl_value.parts.spaces import is_traced
 from jaxrl_value.parts.transition import Spec, Transition
 
 _KEYS_PER_STEP = 4
 
 
-class Tally(struct.PyTreeNode):
+class MetricSums(struct.PyTreeNode):
     """Sums since metrics were last taken. They stay per env until then, so a step makes no reduction for them."""
 
     since: Clock
@@ -28,7 +29,7 @@ class Tally(struct.PyTreeNode):
     returns: jax.Array  # [envs]
     info: Info
 
-    def add(self, returns: jax.Array, info: Info) -> "Tally":
+    def add(self, returns: jax.Array, info: Info) -> "MetricSums":
         def weighted(name: str) -> jax.Array:
             return info["updates"] * (1 if name == "updates" else jnp.where(info["updates"] > 0, info[name], 0))
 
@@ -39,11 +40,11 @@ class TrainState(struct.PyTreeNode):
     """All that a run carries from step to step."""
 
     agent: Any
-    view: View
+    timestep: TimeStep
     elapsed: jax.Array  # [envs]: steps in the running episode
-    gained: jax.Array  # [envs]: its rewards, unclipped and unscaled
+    episode_return: jax.Array  # [envs]: its rewards, unclipped and unscaled
     stream: Count  # the next random key
-    tally: Tally
+    sums: MetricSums
     stray: jax.Array | None  # [envs]: the first state index out of range, or 0; None if the env cannot give one
 
     def key(self, use: int) -> jax.Array:
@@ -52,25 +53,25 @@ class TrainState(struct.PyTreeNode):
         return key_of(count.high, count.low)
 
 
-def begin(agent: Agent, spec: Spec, key: jax.Array, view: View) -> TrainState:
-    """The state of a run whose envs stand at `view`."""
+def begin(agent: Agent, spec: Spec, key: jax.Array, timestep: TimeStep) -> TrainState:
+    """The state of a run whose envs stand at `timestep`."""
     for_agent, for_stream = split(key)
     state = agent.init(for_agent, spec)
     count, zeros = jnp.zeros(agent.num_envs, jnp.int32), jnp.zeros(agent.num_envs, jnp.float32)
     info = dict.fromkeys(agent.logs, jnp.float32(0))
     return TrainState(
         state,
-        view,
+        timestep,
         count,
         zeros,
         Count(*jax.random.key_data(for_stream)),
-        Tally(state.clock, jnp.float32(0), zeros, info),
+        MetricSums(state.clock, jnp.float32(0), zeros, info),
         None if spec.in_range else jnp.zeros_like(count),
     )
 
 
 def one_step(agent: Agent, env: Env, state: TrainState) -> TrainState:
-    now = state.view
+    now = state.timestep
     action = agent.act(state.agent, state.key(0), now.obs, now.mask)
     after, reward, terminated, truncated, life_lost, _ = outcome = env.step(state.key(1), now, action)
     if env.spec.max_steps is not None and not env.on_host:
@@ -81,14 +82,14 @@ def one_step(agent: Agent, env: Env, state: TrainState) -> TrainState:
         terminated |= life_lost
     step = Transition(now.obs, action, reward, after.obs, terminated, truncated, now.mask, after.mask, life_lost)
     agent_state, info = agent.update(state.agent, state.key(2), step)
-    gained = state.gained + reward
+    episode_return = state.episode_return + reward
     return TrainState(
         agent=agent_state,
-        view=env.go_on(state.key(3), outcome, step.done),
+        timestep=env.next_timestep(state.key(3), outcome, step.done),
         elapsed=jnp.where(step.done, 0, state.elapsed + 1),
-        gained=jnp.where(step.done, 0, gained),
+        episode_return=jnp.where(step.done, 0, episode_return),
         stream=state.stream + _KEYS_PER_STEP,
-        tally=state.tally.add(jnp.where(step.done, gained, 0), info),
+        sums=state.sums.add(jnp.where(step.done, episode_return, 0), info),
         stray=None if state.stray is None else jnp.where(state.stray != 0, state.stray, env.spec.stray_state(step)),
     )
 
@@ -99,32 +100,37 @@ def check_states(env: Env, state: TrainState) -> None:
         raise InputError(env.stray_message(stray[stray != 0][0]))
 
 
-def abandon_episodes(state: TrainState, view: View) -> TrainState:
-    """Go on from new episodes at `view`. The unfinished ones count in no metric."""
-    tally = state.tally.replace(steps_before=state.tally.steps_before - state.elapsed.sum(-1, dtype=jnp.float32))
-    return state.replace(view=view, elapsed=0 * state.elapsed, gained=jnp.zeros_like(state.gained), tally=tally)
+def abandon_episodes(state: TrainState, timestep: TimeStep) -> TrainState:
+    """Go on from new episodes at `timestep`. The unfinished ones count in no metric."""
+    sums = state.sums.replace(steps_before=state.sums.steps_before - state.elapsed.sum(-1, dtype=jnp.float32))
+    return state.replace(
+        timestep=timestep, elapsed=0 * state.elapsed, episode_return=jnp.zeros_like(state.episode_return), sums=sums
+    )
 
 
 def advance(agent: Agent, env: Env, state: TrainState, steps: jax.Array | int) -> TrainState:
     """Take `steps` steps of every env. The result is the same however a run is cut into calls."""
-    return loop(steps, functools.partial(one_step, agent, env), state, 0 if env.on_host else agent.unroll)
+    waits = env.on_host or agent.cycle > 1  # for the host, on every step
+    return loop(
+        steps, functools.partial(one_step, agent, env), state, 0 if waits else 8 if isinstance(agent, Tabular) else 1
+    )
 
 
 def take_metrics(agent: Agent, state: TrainState) -> tuple[TrainState, Info]:
-    """The metrics since they were last taken, and the state with a new tally."""
-    clock, tally = state.agent.clock, state.tally
-    episodes, running = (clock.episodes - tally.since.episodes).value, state.elapsed.sum(dtype=jnp.float32)
-    finished_steps = (clock.steps - tally.since.steps).value + tally.steps_before - running
+    """The metrics since they were last taken, and the state with their sums cleared."""
+    clock, sums = state.agent.clock, state.sums
+    episodes, running = (clock.episodes - sums.since.episodes).value, state.elapsed.sum(dtype=jnp.float32)
+    finished_steps = (clock.steps - sums.since.steps).value + sums.steps_before - running
     metrics = {
         "steps": clock.steps.value,
         "episodes": episodes,
-        "episode_return": jnp.where(episodes > 0, tally.returns.sum() / episodes, jnp.nan),
+        "episode_return": jnp.where(episodes > 0, sums.returns.sum() / episodes, jnp.nan),
         "episode_length": jnp.where(episodes > 0, finished_steps / episodes, jnp.nan),
-        **{name: total / tally.info["updates"] for name, total in tally.info.items() if name != "updates"},
+        **{name: total / sums.info["updates"] for name, total in sums.info.items() if name != "updates"},
         **agent.report(state.agent),
     }
-    returns, info = jax.tree.map(jnp.zeros_like, (tally.returns, tally.info))
-    return state.replace(tally=Tally(clock, running, returns, info)), metrics
+    returns, info = jax.tree.map(jnp.zeros_like, (sums.returns, sums.info))
+    return state.replace(sums=MetricSums(clock, running, returns, info)), metrics
 
 
 @jax.jit
@@ -169,11 +175,11 @@ def train_step(agent: Agent, env: Env, state: TrainState, steps: int = 1) -> tup
     if isinstance(steps, jax.core.Tracer):
         return take_metrics(agent, advance(agent, env, state, steps))
     check_count("steps", steps, 0)
-    state, metrics = _train_step(agent, env, state, int(steps), agent.constants)
+    state, metrics = _train_step(agent, env, state, int(steps), fixed_counts(agent, agent.loop_counts))
     check_states(env, state)
     return state, metrics
 
 
-@functools.partial(jax.jit, static_argnames=("steps", "constants"))
-def _train_step(agent: Agent, env: Env, state: TrainState, steps: int, constants: Any) -> tuple[TrainState, Info]:
-    return take_metrics(agent, advance(agent.replace(**dict(constants)), env, state, steps))
+@functools.partial(jax.jit, static_argnames=("steps", "counts"))
+def _train_step(agent: Agent, env: Env, state: TrainState, steps: int, counts: Any) -> tuple[TrainState, Info]:
+    return take_metrics(agent, advance(agent.replace(**dict(counts)), env, state, steps))

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_value.envs.base import Env, View
+from jaxrl_value.backend.random import fold_in, split
+from jaxrl_value.envs.base import Env, TimeStep
 from jaxrl_value.envs.host import HostEnv
 from jaxrl_value.errors import InputError, check_count
+from jaxrl_value.networks.policies import Policy, TablePolicy
 from jaxrl_value.parts.exploration import greedy_action
-from jaxrl_value.parts.policies import Policy, TablePolicy
-from jaxrl_value.parts.sampling import fold_in, split
 from jaxrl_value.parts.transition import Transition
 
 LONGEST = 100_000  # steps, where an environment has no time limit
@@ -55,7 +55,7 @@ def host_rounds(policy: Policy, env: HostEnv, key: jax.Array, width: int, horizo
 
     def rounds() -> Iterator[Played]:
         while True:
-            played = jax.device_get(play(policy, env.replace(origin=None), key, link.view, horizon))
+            played = jax.device_get(play(policy, env.replace(origin=None), key, link.timestep, horizon))
             link.check()
             yield played
             link.episodes.reset(int(seeds.integers(2**30)))
@@ -77,19 +77,24 @@ def _check_suits(policy: Policy, env: Env) -> None:
 
 
 @jax.jit
-def play(policy: Policy, env: Env, key: jax.Array, view: View, horizon: jax.Array) -> Played:
+def play(policy: Policy, env: Env, key: jax.Array, timestep: TimeStep, horizon: jax.Array) -> Played:
     def unfinished(carry: Any) -> jax.Array:
         time, _, alive, _ = carry
         return alive.any() & (time < horizon)
 
     def step(carry: Any) -> Any:
-        time, view, alive, gained = carry
-        action = greedy_action(policy.values(view.obs), view.mask)
-        after, reward, terminated, truncated, _, following = env.step(fold_in(key, time), view, action)
-        reward = env.spec.guard(Transition(view.obs, action, reward, after.obs, terminated, truncated)).reward
-        return time + 1, following or after, alive & ~terminated & ~truncated, gained + jnp.where(alive, reward, 0)
+        time, timestep, alive, episode_return = carry
+        action = greedy_action(policy.values(timestep.obs), timestep.mask)
+        after, reward, terminated, truncated, _, following = env.step(fold_in(key, time), timestep, action)
+        reward = env.spec.guard(Transition(timestep.obs, action, reward, after.obs, terminated, truncated)).reward
+        return (
+            time + 1,
+            following or after,
+            alive & ~terminated & ~truncated,
+            episode_return + jnp.where(alive, reward, 0),
+        )
 
-    episodes = len(jax.tree.leaves(view.obs)[0])
-    start = jnp.int32(0), view, jnp.ones(episodes, bool), jnp.zeros(episodes, jnp.float32)
-    time, _, alive, gained = jax.lax.while_loop(unfinished, step, start)
-    return Played(gained, alive & (env.spec.max_steps is None), time)
+    episodes = len(jax.tree.leaves(timestep.obs)[0])
+    start = jnp.int32(0), timestep, jnp.ones(episodes, bool), jnp.zeros(episodes, jnp.float32)
+    time, _, alive, episode_return = jax.lax.while_loop(unfinished, step, start)
+    return Played(episode_return, alive & (env.spec.max_steps is None), time)

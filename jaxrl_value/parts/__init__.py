@@ -1,1 +1,1 @@
-"""Pure parts that know nothing of agents or environments. Each can be imported and used alone."""
+"""The equations and the types that all else shares. They know nothing of agents or environments."""

@@ -19,9 +19,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_value.backend.trees import is_key
 from jaxrl_value.errors import InputError
 from jaxrl_value.parts.node import fields_of
-from jaxrl_value.parts.transition import is_key
 
 FORMAT = 2
 _READING = threading.Lock()  # NumPy parses headers with `ast`, which in early Python 3.11 can fail across threads

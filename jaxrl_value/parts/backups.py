@@ -5,11 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl_value.backend.reductions import total
 from jaxrl_value.errors import check_number
 from jaxrl_value.parts.exploration import greedy_action, legal, one_hot
 from jaxrl_value.parts.node import Node
-from jaxrl_value.parts.replay import Batch
-from jaxrl_value.parts.sampling import total
+from jaxrl_value.parts.transition import Batch
 
 
 class Estimates(NamedTuple):

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_value.parts.sampling import choose, largest, thresholds, total, uniform
+from jaxrl_value.backend.random import uniform
+from jaxrl_value.backend.reductions import choose, largest, thresholds, total
 
 
 def legal(q: jax.Array, mask: jax.Array | None) -> jax.Array:

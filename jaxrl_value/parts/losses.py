@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl_value.parts.control import VALID, stored
+from jaxrl_value.backend.arithmetic import interpolated_histogram, tilted_huber
 
 
 def td_loss(prediction: jax.Array, target: jax.Array, huber: jax.Array | float | None = None) -> jax.Array:
@@ -28,13 +28,7 @@ def project(points: jax.Array, probabilities: jax.Array, atoms: jax.Array) -> ja
     chex.assert_equal_shape([points, probabilities])
     count = len(atoms)
     position = jnp.clip((points - atoms[0]) * ((count - 1) / (atoms[-1] - atoms[0])), 0, count - 1)
-    position, mass = stored((position.reshape(-1), probabilities.reshape(-1)))
-    lower = jnp.minimum(position.astype(jnp.int32), count - 2)
-    upper_share = mass * (position - lower)
-    cell = lower + jnp.arange(mass.size, dtype=jnp.int32) // points.shape[-1] * count
-    result = jnp.zeros(mass.size // points.shape[-1] * count, upper_share.dtype)
-    result = result.at[cell].add(mass - upper_share, **VALID).at[cell + 1].add(upper_share, **VALID)
-    return result.reshape((*points.shape[:-1], count))
+    return interpolated_histogram(position, probabilities, count)
 
 
 def cross_entropy(logits: jax.Array, target: jax.Array) -> jax.Array:
@@ -47,13 +41,7 @@ def quantile_loss(quantiles: jax.Array, levels: jax.Array, samples: jax.Array, h
 
     `quantiles` [..., K] estimate the `levels` [K] of the distribution that `samples` [..., M] come from.
     """
-    fixed = jax.lax.stop_gradient(quantiles)
-    error = jax.lax.stop_gradient(samples)[..., :, None] - fixed[..., None, :]
-    tilt = jnp.where(error < 0, 1 - levels, levels)
-    clipped = jnp.clip(error, -huber, huber)
-    loss, slope = stored((tilt * clipped * (error - clipped / 2), tilt * clipped))
-    # The slope is given by hand, since autodiff stores six more arrays of all the pairs.
-    return (loss.mean(-2) - slope.mean(-2) * (quantiles - fixed)).sum(-1)
+    return tilted_huber(quantiles, jax.lax.stop_gradient(samples), levels, huber).sum(-1)
 
 
 def mean_preserving_quantile_loss(quantiles: jax.Array, levels: jax.Array, samples: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ from flax import struct
 
 
 def discount(terminated: jax.Array, gamma: jax.Array | float) -> jax.Array:
-    """The weight of the next state's value: γ, or 0 after a real ending."""
+    """The weight of the next state's value: γ, or 0 after a termination."""
     return jnp.where(terminated, 0.0, jnp.asarray(gamma, jnp.float32))
 
 

@@ -1,24 +1,22 @@
 """What an agent is told about its world: the `Spec` once, then one `Transition` a step."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_value.backend.trees import PyTree
 from jaxrl_value.parts.images import channel_axes
 from jaxrl_value.parts.spaces import Discrete, Spaces, is_traced, paths_of
-
-PyTree = Any
 
 
 class Transition(NamedTuple):
     """One step of every environment; each leaf starts with the axis [envs].
 
     `next_obs` is the true successor, also when the episode ended and the environment has since reset.
-    `terminated` is a real ending, after which nothing is earned. `truncated` is a time limit, which is no ending.
+    `terminated` ends the task, after which nothing is earned. `truncated` is a time limit, which is no ending.
     The masks are True for legal actions, or None where every action is legal.
     `life_lost` marks the terminations after which the episode goes on from `next_obs`, as an Atari game does.
     """
@@ -38,6 +36,23 @@ class Transition(NamedTuple):
         """Whether this is the episode's last step, for either reason."""
         done = jnp.logical_or(self.terminated, self.truncated)
         return done if self.life_lost is None else done & ~self.life_lost
+
+
+class Batch(NamedTuple):
+    """Sampled windows, each folded into one step whose target is reward + discount · V(next_obs).
+
+    Where `discount` is 0 the episode ended, and a large `next_obs` is not kept. Multiply each loss by `weight`.
+    """
+
+    obs: PyTree
+    action: jax.Array
+    reward: jax.Array
+    discount: jax.Array
+    next_obs: PyTree
+    mask: jax.Array | None
+    next_mask: jax.Array | None
+    weight: jax.Array
+    index: jax.Array  # type: ignore[assignment]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,16 +154,3 @@ class Spec:
             return step
         states = Discrete.of(self.num_states)
         return step._replace(obs=states.clip(step.obs), next_obs=states.clip(step.next_obs))
-
-
-def is_key(x: Any) -> bool:
-    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
-def shapes(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
-
-
-def size_in_bytes(tree: PyTree) -> int:
-    """The memory that a tree of arrays, or of their shapes, takes."""
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))

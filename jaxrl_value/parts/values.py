@@ -10,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxrl_value.backend.random import uniform
+from jaxrl_value.backend.reductions import total
 from jaxrl_value.errors import check_count, check_number
 from jaxrl_value.parts import losses
-from jaxrl_value.parts.levels import COSINES, grid
+from jaxrl_value.parts.fractions import COSINES, grid
 from jaxrl_value.parts.node import Node
 from jaxrl_value.parts.returns import ReturnRange
-from jaxrl_value.parts.sampling import total, uniform
 
 _MARGIN = 0.15  # of the largest return, beyond each end that follows the returns
 
 
-def under(policy: jax.Array, prediction: jax.Array) -> jax.Array:
+def expectation(policy: jax.Array, prediction: jax.Array) -> jax.Array:
     """Σₐ π(a) prediction(a): [batch, actions] and [batch, actions, K] give [batch, K]."""
     return total(jnp.swapaxes(policy[..., None] * prediction, -1, -2))
 
@@ -42,11 +43,11 @@ class Value(Node):
 
     @property
     def outputs(self) -> int:
-        """The network's outputs for each action, and for each level if it takes levels as inputs."""
+        """The network's outputs for each action, and for each fraction if it takes fractions as inputs."""
         return 1
 
-    def levels(self, key: jax.Array | None) -> jax.Array | None:
-        """The quantile levels that the network takes as inputs, if any. Without a key they are fixed."""
+    def fractions(self, key: jax.Array | None) -> jax.Array | None:
+        """The quantile fractions that the network takes as inputs, if any. Without a key they are fixed."""
         return None
 
     def for_choosing(self) -> "Value":
@@ -69,7 +70,7 @@ class Value(Node):
         """Action values."""
         return prediction.mean(-1)
 
-    def loss(self, prediction: jax.Array, levels: jax.Array | None, target: Target) -> tuple[jax.Array, jax.Array]:
+    def loss(self, prediction: jax.Array, fractions: jax.Array | None, target: Target) -> tuple[jax.Array, jax.Array]:
         """Each sample's loss and replay priority, for the taken actions' predictions [batch, K]."""
         raise NotImplementedError
 
@@ -86,8 +87,8 @@ class Scalar(Value):
 
     huber: float | None = 1.0
 
-    def loss(self, prediction: jax.Array, levels: jax.Array | None, target: Target) -> tuple[jax.Array, jax.Array]:
-        q, y = prediction[:, 0], target.of(under(target.policy, target.prediction))[:, 0]
+    def loss(self, prediction: jax.Array, fractions: jax.Array | None, target: Target) -> tuple[jax.Array, jax.Array]:
+        q, y = prediction[:, 0], target.of(expectation(target.policy, target.prediction))[:, 0]
         return losses.td_loss(q, y, self.huber), jnp.abs(y - q)
 
     def check(self) -> None:
@@ -134,8 +135,8 @@ class Categorical(Value):
     def mean(self, prediction: jax.Array) -> jax.Array:
         return (jax.nn.softmax(prediction) * self.support).sum(-1)
 
-    def loss(self, prediction: jax.Array, levels: jax.Array | None, target: Target) -> tuple[jax.Array, jax.Array]:
-        mass = under(target.policy, jax.nn.softmax(target.prediction))
+    def loss(self, prediction: jax.Array, fractions: jax.Array | None, target: Target) -> tuple[jax.Array, jax.Array]:
+        mass = expectation(target.policy, jax.nn.softmax(target.prediction))
         wanted = losses.project(target.of(self.support), mass, self.support)
         loss = losses.cross_entropy(prediction, wanted)
         return loss, loss + (wanted * jnp.log(wanted + 1e-20)).sum(-1)  # Rainbow ranks by the KL divergence
@@ -156,7 +157,7 @@ class Categorical(Value):
 
 
 class Quantile(Value):
-    """QR-DQN: the return at `quantiles` evenly spaced levels (Dabney et al. 2018).
+    """QR-DQN: the return at `quantiles` evenly spaced fractions (Dabney et al. 2018).
 
     `huber` is the threshold of the paper's loss. With None, the quantiles' mean is trained by the squared error, so
     that it is the expected return however rare an outcome is.
@@ -172,13 +173,13 @@ class Quantile(Value):
     def _spread(self, offset: jax.Array | float = 0.5) -> jax.Array:
         return (jnp.arange(self.quantiles, dtype=jnp.float32) + offset) / self.quantiles
 
-    def loss(self, prediction: jax.Array, levels: jax.Array | None, target: Target) -> tuple[jax.Array, jax.Array]:
-        samples = target.of(under(target.policy, target.prediction))
-        levels = self._spread() if levels is None else levels
+    def loss(self, prediction: jax.Array, fractions: jax.Array | None, target: Target) -> tuple[jax.Array, jax.Array]:
+        samples = target.of(expectation(target.policy, target.prediction))
+        fractions = self._spread() if fractions is None else fractions
         if self.huber is None:
-            loss = losses.mean_preserving_quantile_loss(prediction, levels, samples)
+            loss = losses.mean_preserving_quantile_loss(prediction, fractions, samples)
         else:
-            loss = losses.quantile_loss(prediction, levels, samples, self.huber)
+            loss = losses.quantile_loss(prediction, fractions, samples, self.huber)
         return loss, loss
 
     def check(self) -> None:
@@ -187,10 +188,10 @@ class Quantile(Value):
 
 
 class Implicit(Quantile):
-    """IQN: the network takes the level as an input (Dabney et al. 2018).
+    """IQN: the network takes the fraction as an input (Dabney et al. 2018).
 
-    The loss draws one level from each of `quantiles` equal stretches of [0, 1], which the batch shares. So few would
-    miss a tail, so action values are the mean over a fine grid of levels.
+    The loss draws one fraction from each of `quantiles` equal stretches of [0, 1], which the batch shares. So few would
+    miss a tail, so action values are the mean over a fine grid of fractions.
     """
 
     quantiles: int = struct.field(pytree_node=False, default=8)
@@ -199,7 +200,7 @@ class Implicit(Quantile):
     def outputs(self) -> int:
         return 1
 
-    def levels(self, key: jax.Array | None) -> Any:
+    def fractions(self, key: jax.Array | None) -> Any:
         return grid(self.quantiles) if key is None else self._spread(uniform(key, (self.quantiles,)))
 
     def for_choosing(self) -> Value:
@@ -209,17 +210,17 @@ class Implicit(Quantile):
         return self._finer()  # so a saved policy holds the size of its own grid
 
     def _finer(self) -> "Implicit":
-        """With at least as many levels as there are cosines, which bound the detail that the network can learn."""
+        """With at least as many fractions as there are cosines, which bound the detail that the network can learn."""
         return self.replace(quantiles=max(self.quantiles, COSINES))
 
 
 class _AtFixedLevels(Value):
-    """`value` at its fixed levels, also where a key draws the head's noise."""
+    """`value` at its fixed fractions, also where a key draws the head's noise."""
 
     value: Value
 
-    def levels(self, key: jax.Array | None) -> jax.Array | None:
-        return self.value.levels(None)
+    def fractions(self, key: jax.Array | None) -> jax.Array | None:
+        return self.value.fractions(None)
 
     def mean(self, prediction: jax.Array) -> jax.Array:
         return self.value.mean(prediction)

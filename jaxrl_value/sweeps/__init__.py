@@ -1,1 +1,1 @@
-"""Many runs at once: planning, running, storing and reporting them."""
+"""Training and scoring many runs at once, on every core, device and host."""

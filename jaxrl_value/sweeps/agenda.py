@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxrl_value.errors import InputError
+from jaxrl_value.experiments.plan import Setting, Sweep
 from jaxrl_value.parts.transition import Spec
-from jaxrl_value.sweeps.grouping import Program, programs_of
-from jaxrl_value.sweeps.ledger import Ledger
-from jaxrl_value.sweeps.own_code import revived, with_spaces
-from jaxrl_value.sweeps.plan import Setting, Sweep
-from jaxrl_value.sweeps.results import Result, places_in
+from jaxrl_value.storage.ledger import Ledger
+from jaxrl_value.storage.own_code import revived, with_spaces
+from jaxrl_value.storage.results import Result, places_in
+from jaxrl_value.sweeps.grouping import by_signature, cut_into_groups
 from jaxrl_value.sweeps.worker import Group, Worker
 
 
@@ -33,7 +33,7 @@ class Agenda:
         for run, (number, _) in enumerate(new, first):
             runs.setdefault(id(self._settings[number]), []).append(run)
         settings = [self.setting(own[0]) for own in runs.values()]
-        groups = [group for p in programs_of(settings) for group in p.groups([runs[id(s)] for s in p.settings])]
+        groups = [g for alike in by_signature(settings) for g in cut_into_groups(alike, [runs[id(s)] for s in alike])]
         ledger.groups += groups
         ledger.batches += [max(ledger.batches, default=-1) + 1] * len(groups)
         return bool(new)
@@ -74,16 +74,16 @@ class Agenda:
                 raise InputError(f"Unfinished runs were started together with the setting {labels}. Name it too.")
         return whole
 
-    def work(self, left: list[Group]) -> Iterator[tuple[Program, list[list[int]], list[Group]]]:
-        """The programs as they were in the call that added the groups, with all of their groups and those left."""
+    def work(self, left: list[Group]) -> Iterator[tuple[list[Setting], list[list[int]], list[Group]]]:
+        """The settings that shared a program in the call that added them, with all their groups and those left."""
         for batch in dict.fromkeys(self.ledger.batches[group.number] for group in left):
             groups = [runs for runs, its in zip(self.ledger.groups, self.ledger.batches, strict=True) if its == batch]
             settings = {id(s): s for runs in groups for run in runs if (s := self.setting(run))}
-            for program in programs_of(list(settings.values())):
-                own = set(map(id, program.settings))
+            for alike in by_signature(settings.values()):
+                own = set(map(id, alike))
                 todo = [g for g in left if self.ledger.batches[g.number] == batch and id(g.settings[0]) in own]
                 if todo:
-                    yield program, [runs for runs in groups if any(id(self.setting(run)) in own for run in runs)], todo
+                    yield alike, [runs for runs in groups if any(id(self.setting(run)) in own for run in runs)], todo
 
     def scored(self, group: Group, stored: Result, worker: Worker) -> Result:
         """A stored result may lack its scores, or have them from another number of episodes."""

@@ -12,9 +12,9 @@ import psutil
 from rich.filesize import decimal
 
 from jaxrl_value.agents.base import Agent
+from jaxrl_value.backend.trees import size_in_bytes
 from jaxrl_value.errors import InputError
 from jaxrl_value.loop.core import TrainState
-from jaxrl_value.parts.transition import size_in_bytes
 
 # On a CPU, `vmap` pays only while a step is too small to cover the cost of its calls. In `Agent.work`'s units:
 _GROUP_WORK = 2**18

@@ -5,25 +5,23 @@ The amounts follow from a rough model of the cost, never from a clock, so that a
 
 import functools
 import math
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_value.agents.base import Agent
+from jaxrl_value.backend.devices import local_devices, on_cpu
+from jaxrl_value.backend.layout import Layout
+from jaxrl_value.backend.random import fold_in, key_of, split
+from jaxrl_value.backend.trees import shapes
 from jaxrl_value.envs.base import Env
 from jaxrl_value.envs.host import HostEnv
+from jaxrl_value.experiments.fingerprints import equations
+from jaxrl_value.experiments.plan import Setting
 from jaxrl_value.loop import evaluation
-from jaxrl_value.parts.devices import local_devices, on_cpu
-from jaxrl_value.parts.fingerprints import equations
-from jaxrl_value.parts.policies import Policy, TablePolicy
-from jaxrl_value.parts.sampling import fold_in, key_of, split
-from jaxrl_value.parts.transition import shapes
-from jaxrl_value.sweeps.plan import Setting
-from jaxrl_value.sweeps.programs import Layout, grouped
+from jaxrl_value.networks.policies import Policy, TablePolicy
 
 _CURVE_SHARE, _SCORE_SHARE = 0.025, 0.008  # of the training's cost
 _FEWEST, _MOST = 32, 4096  # episodes of a score
@@ -46,7 +44,7 @@ class Amount(NamedTuple):
     cap: Any = math.inf  # steps after which even `fewest` gives way
 
 
-class Tally(NamedTuple):
+class ReturnSums(NamedTuple):
     """Sums over episodes, of their returns less the first one, so that equal returns have an exact mean."""
 
     episodes: Any
@@ -57,17 +55,17 @@ class Tally(NamedTuple):
     unfinished: Any
 
     @classmethod
-    def empty(cls) -> "Tally":
+    def empty(cls) -> "ReturnSums":
         return cls(np.int32(0), zero := np.float32(0), zero, zero, zero, np.False_)
 
-    def add(self, played: evaluation.Played, most: Any) -> "Tally":
+    def add(self, played: evaluation.Played, most: Any) -> "ReturnSums":
         counted = self.episodes + np.arange(len(played.returns), dtype=np.int32) < most
         first = jnp.where(self.episodes == 0, played.returns[0], self.first)
         rest = jnp.where(counted, played.returns - first, 0)
         steps = jnp.float32(played.steps + 2) * len(counted)  # a reset costs about two steps
-        sums = self.total + rest.sum(), self.squares + (rest**2).sum(), self.steps + steps
-        return Tally(
-            self.episodes + counted.sum(dtype=jnp.int32), first, *sums, self.unfinished | played.unfinished.any()
+        totals = self.total + rest.sum(), self.squares + (rest**2).sum(), self.steps + steps
+        return ReturnSums(
+            self.episodes + counted.sum(dtype=jnp.int32), first, *totals, self.unfinished | played.unfinished.any()
         )
 
     @property
@@ -102,16 +100,16 @@ class Player:
     @functools.cached_property
     def points(self) -> set[int]:
         """The steps at which the curve has a point, the last log point aside."""
-        marks, asked = self._setting.marks, self._setting.evaluation
+        log_steps, asked = self._setting.log_steps, self._setting.evaluation
         count = asked.points or (_BEST_POINTS if asked.keep == "best" else 1 + self._affordable_points())
-        count = min(count, len(marks))
-        return {marks[len(marks) * point // count - 1] for point in range(1, count)}
+        count = min(count, len(log_steps))
+        return {log_steps[len(log_steps) * point // count - 1] for point in range(1, count)}
 
     def curve_point(self, policies: Policy) -> np.ndarray:
         """Each run's mean return. A run plays the same episodes at every point."""
         amount = self._curve_amount()
-        tally = self._play(policies, _FOR_CURVES, amount)
-        return np.where(tally.unfinished & (amount.horizon < self._horizon), np.nan, tally.mean).astype(np.float32)
+        sums = self._play(policies, _FOR_CURVES, amount)
+        return np.where(sums.unfinished & (amount.horizon < self._horizon), np.nan, sums.mean).astype(np.float32)
 
     def scores(self, policies: Policy) -> dict[str, np.ndarray]:
         if episodes := self._setting.evaluation.episodes:
@@ -122,9 +120,9 @@ class Player:
             )
             cap = max(self._setting.agent.total_steps / 2, _SHORTEST_CAP) if self._setting.env.on_host else math.inf
             amount = Amount(_FEWEST, _MOST, self._horizon, budget, 4 * budget, cap)
-        tally = self._play(policies, _FOR_SCORES, amount)
+        sums = self._play(policies, _FOR_SCORES, amount)
         with np.errstate(invalid="ignore", divide="ignore"):
-            return {"score": tally.mean, "episodes": tally.episodes, "standard_error": np.sqrt(tally.squared_error)}
+            return {"score": sums.mean, "episodes": sums.episodes, "standard_error": np.sqrt(sums.squared_error)}
 
     @property
     def _horizon(self) -> int:
@@ -170,40 +168,38 @@ class Player:
     @property
     def _training_cost(self) -> float:
         (turn, step, network), agent = self._costs, self._setting.agent
-        return self._setting.marks[-1] * (turn + agent.num_envs * (step + network * (1 + agent.learning_passes)))
+        return self._setting.log_steps[-1] * (turn + agent.num_envs * (step + network * (1 + agent.learning_passes)))
 
-    def _play(self, policies: Policy, purpose: int, amount: Amount) -> Tally:
-        """Tallies [runs], in float64."""
+    def _play(self, policies: Policy, purpose: int, amount: Amount) -> ReturnSums:
+        """Sums [runs], in float64."""
         keys = np.array([(purpose, seed) for seed in self._seeds], np.uint32)
         amount = Amount(*map(np.int32, amount[:3]), *map(np.float32, amount[3:]))
         if self._setting.env.on_host:
             each = [
                 self._on_host(row(policies, i), s.env, key_of(*keys[i]), amount) for i, s in enumerate(self._settings)
             ]
-            return Tally(*np.array(each, np.float64).T)._replace(unfinished=np.array([x.unfinished for x in each]))
+            return ReturnSums(*np.array(each, np.float64).T)._replace(unfinished=np.array([x.unfinished for x in each]))
         layout, numbers = self._placed
-        program, own = grouped(_player(self._width), layout), layout.place((policies, keys))
-        with _COMPILING:  # or each thread would trace and compile it anew
-            compiled = _compiled(program, (*numbers, own, amount))
-        tally = layout.rows(compiled(*numbers, own, amount))
-        return Tally(*(x[: len(keys)].astype(bool if x.dtype == bool else np.float64) for x in tally))
+        sums = layout.rows(
+            layout.run(_greedy_sums, numbers, layout.place((policies, keys)), amount, static=(self._width,))
+        )
+        return ReturnSums(*(x[: len(keys)].astype(bool if x.dtype == bool else np.float64) for x in sums))
 
     @functools.cached_property
     def _placed(self) -> tuple[Layout, Any]:
-        nobody = Agent()
-        envs = [(nobody, setting.env) for setting in self._settings]
-        layout = Layout.of(list({id(pair[1]): pair for pair in envs}.values()), self._size, local_devices())
+        envs = [setting.traced[1] for setting in self._settings]
+        layout = Layout.of(envs, self._size, local_devices())
         return layout, layout.numbers(envs)
 
-    def _on_host(self, policy: Policy, env: Any, key: jax.Array, amount: Amount) -> Tally:
+    def _on_host(self, policy: Policy, env: Any, key: jax.Array, amount: Amount) -> ReturnSums:
         assert isinstance(env, HostEnv)
-        tally = Tally.empty()
+        sums = ReturnSums.empty()
         with evaluation.host_rounds(policy, env, key, self._width, amount.horizon) as rounds:
             for played in rounds:
-                tally, more = _tallied(tally, played, amount)
+                sums, more = _added(sums, played, amount)
                 if not more:
                     break
-        return jax.device_get(tally)
+        return jax.device_get(sums)
 
 
 def row(policies: Policy, i: int | slice) -> Policy:
@@ -211,35 +207,17 @@ def row(policies: Policy, i: int | slice) -> Policy:
 
 
 @jax.jit
-def _tallied(tally: Tally, played: evaluation.Played, amount: Amount) -> tuple[Tally, jax.Array]:
-    tally = tally.add(played, amount.most)
-    return tally, tally.wants_more(amount)
+def _added(sums: ReturnSums, played: evaluation.Played, amount: Amount) -> tuple[ReturnSums, jax.Array]:
+    sums = sums.add(played, amount.most)
+    return sums, sums.wants_more(amount)
 
 
-@functools.cache
-def _player(width: int) -> Callable[..., Tally]:
-    def greedy_tally(agent: Agent, env: Env, own: Any, amount: Amount) -> Tally:
-        def another_round(tally: Tally) -> Tally:
-            first, later = split(fold_in(key_of(*own[1]), tally.episodes))
-            return tally.add(evaluation.play(own[0], env, later, env.reset(first, width), amount.horizon), amount.most)
+def _greedy_sums(env: Env, own: Any, amount: Amount, width: int) -> ReturnSums:
+    def another_round(sums: ReturnSums) -> ReturnSums:
+        first, later = split(fold_in(key_of(*own[1]), sums.episodes))
+        return sums.add(evaluation.play(own[0], env, later, env.reset(first, width), amount.horizon), amount.most)
 
-        return jax.lax.while_loop(lambda tally: tally.wants_more(amount), another_round, Tally.empty())
-
-    return greedy_tally
-
-
-_COMPILING = threading.Lock()
-_PROGRAMS: dict[Any, Any] = {}
-
-
-def _compiled(program: Any, arguments: Any) -> Any:
-    leaves, structure = jax.tree.flatten(shapes(arguments))
-    key = program, structure, tuple(leaves), jax.config.jax_enable_x64  # type: ignore[attr-defined]
-    if key not in _PROGRAMS:
-        if len(_PROGRAMS) >= 64:
-            del _PROGRAMS[next(iter(_PROGRAMS))]
-        _PROGRAMS[key] = program.lower(*arguments).compile()
-    return _PROGRAMS[key]
+    return jax.lax.while_loop(lambda sums: sums.wants_more(amount), another_round, ReturnSums.empty())
 
 
 def _step_size(structure: Any, leaves: Any) -> tuple[int, int]:
@@ -250,7 +228,7 @@ def _step_size(structure: Any, leaves: Any) -> tuple[int, int]:
 def _count_step(structure: Any, leaves: tuple[Any, ...]) -> tuple[int, int]:
     """The operations in one env's step, and the numbers that they compute."""
     env, key = jax.tree.unflatten(structure, leaves), jax.random.key(0)
-    view = jax.eval_shape(lambda env: env.reset(key, 1), env)
-    program = jax.make_jaxpr(lambda env, view: env.step(key, view, np.zeros(1, np.int32)))(env, view)
+    timestep = jax.eval_shape(lambda env: env.reset(key, 1), env)
+    program = jax.make_jaxpr(lambda env, timestep: env.step(key, timestep, np.zeros(1, np.int32)))(env, timestep)
     counts = [(times, times * sum(x.aval.size for x in step.outvars)) for step, times in equations(program)]
     return sum(count[0] for count in counts), sum(count[1] for count in counts)

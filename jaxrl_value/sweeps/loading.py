@@ -8,18 +8,18 @@ from typing import Any
 from jaxrl_value.agents.base import Agent
 from jaxrl_value.envs.base import Env
 from jaxrl_value.errors import InputError
-from jaxrl_value.parts import fingerprints
+from jaxrl_value.experiments import fingerprints, format_1, identity
+from jaxrl_value.experiments.identity import Identity
+from jaxrl_value.experiments.labels import label
+from jaxrl_value.experiments.plan import ENV_PREFIX, Evaluation, Grid, Setting, Sweep, agent_in, points_of
 from jaxrl_value.parts.archive import decode, encode
-from jaxrl_value.sweeps import identity, migrations
-from jaxrl_value.sweeps.descriptions import describe_env, difference, is_stored_model
-from jaxrl_value.sweeps.encoding import label
-from jaxrl_value.sweeps.folder import SETTINGS, Folder
-from jaxrl_value.sweeps.identity import Identity
-from jaxrl_value.sweeps.ledger import Ledger, has_foreign
-from jaxrl_value.sweeps.own_code import needs_code, revived, with_spaces
-from jaxrl_value.sweeps.plan import ENV_PREFIX, Evaluation, Grid, Setting, Sweep, agent_in, points_of
-from jaxrl_value.sweeps.results import Result, renumbered
-from jaxrl_value.sweeps.runs import Catalogue, Runs
+from jaxrl_value.reports.cells import Catalogue
+from jaxrl_value.storage.descriptions import describe_env, difference, is_stored_model
+from jaxrl_value.storage.folder import SETTINGS, Folder
+from jaxrl_value.storage.ledger import Ledger, has_foreign
+from jaxrl_value.storage.own_code import needs_code, revived, with_spaces
+from jaxrl_value.storage.results import Result, renumbered
+from jaxrl_value.sweeps.runs import Runs
 
 
 def load(path: str | os.PathLike[str], agent: Agent | None = None, env: Env | None = None, grid: Grid = None) -> Runs:
@@ -156,7 +156,7 @@ class Stored:
         except InputError:  # a user's own, without which the agent cannot be traced
             env = None
         if ledger.rules == 1:
-            agent = migrations.agent_of_format_1(agent, env, ledger.agent)
+            agent = format_1.agent_of_format_1(agent, env, ledger.agent)
         if ledger.identity is None:
             other = difference({"agent": ledger.agent}, {"agent": encode(agent)})
         else:

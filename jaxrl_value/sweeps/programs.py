@@ -1,145 +1,132 @@
-"""Compiling a function of one run for a group of runs: by `vmap`, with the runs sharded over the devices."""
+"""The compiled program that starts, advances and finishes a group of runs."""
 
-import dataclasses
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from jaxrl_value.agents.base import Agent
-from jaxrl_value.agents.fields import as_traced
-from jaxrl_value.envs.base import Env
-from jaxrl_value.parts.transition import PyTree, is_key
+from jaxrl_value.backend.control_flow import fixed_counts, select
+from jaxrl_value.backend.devices import Mode
+from jaxrl_value.backend.layout import Layout, Numbers
+from jaxrl_value.backend.random import key_of
+from jaxrl_value.backend.trees import PyTree, is_key
+from jaxrl_value.envs.base import Env, TimeStep
+from jaxrl_value.envs.host import HostEnv
+from jaxrl_value.experiments.plan import LOG_POINTS, Setting
+from jaxrl_value.loop import core
+from jaxrl_value.networks.policies import Policy
 
-# These hold for our own programs only. The second keeps the weights from being copied on each update.
-_ON_CPU = (("xla_cpu_prefer_vector_width", 512), ("xla_cpu_copy_insertion_use_region_analysis", True))
-# Splitting a small loop across cores costs more than it gains, and the other cores have runs of their own.
-_ONE_CORE = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
-# A large network spreads over the cores best when XLA leaves only the matrix products to its kernel library.
-_ALL_CORES = (("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),)
-# Every kernel joins a CUDA graph, in which those that do not depend on each other run side by side.
-_ON_GPU = (("xla_gpu_graph_min_graph_size", 1), ("xla_gpu_command_buffer_scheduling_mode", "CONCURRENT"))
-
-
-def flatten(agent: Agent, env: Env) -> tuple[list[Any], Any]:
-    """The numbers of a setting, and its structure without the labels, which must not cause a new compilation."""
-    numbers = as_traced(agent.replace(name=""))
-    leaves, structure = jax.tree.flatten((numbers, env.replace(origin=None)))
-    return [x if isinstance(x, jax.Array) else _narrow(np.asarray(x)) for x in leaves], structure
+# (the steps in each stretch, how many of the stretches end in a log point) -> (state, metrics [runs, log points])
+Advance = Callable[[Sequence[int], int], tuple[core.TrainState, dict[str, np.ndarray]]]
+Pair = tuple[Agent, Env]
 
 
-def _narrow(x: np.ndarray) -> np.ndarray:
-    return x.astype(jax.dtypes.canonicalize_dtype(x.dtype))
+def _start(setting: Pair, seed: jax.Array) -> core.TrainState:
+    agent, env = setting
+    key = key_of(jnp.zeros_like(seed), seed)  # jax.random.key(seed), whatever the default kind of key
+    if not env.on_host:
+        return core.start(agent, env, key)
+    mask = jnp.ones((agent.num_envs, env.num_actions), bool) if env.spec.masked else None
+    return core.begin(agent, env.spec, key, TimeStep(env.spec.zeros(agent.num_envs), mask, jnp.int32(0)))
 
 
-def signature(agent: Agent, env: Env) -> Any:
-    """Settings with equal signatures run the same program."""
-    leaves, structure = flatten(agent, env)
-    return structure, tuple((x.shape, x.dtype) for x in leaves)
+def _advance(setting: Pair, state: core.TrainState, stretches: jax.Array, points: jax.Array, counts: Any) -> Any:
+    """One call passes many log points, as a call costs milliseconds on an accelerator."""
+    agent, env = setting[0].replace(**dict(counts)), setting[1]
+
+    def stretch(i: jax.Array, carry: Any) -> Any:
+        state = core.advance(agent, env, carry[0], stretches[i])
+        logged, metrics = core.take_metrics(agent, state)
+        table = jax.tree.map(lambda column, value: column.at[i].set(value), carry[1], metrics)
+        return state.replace(sums=select(i < points, logged.sums, state.sums)), table
+
+    metrics = jax.eval_shape(core.take_metrics, agent, state)[1]
+    table = jax.tree.map(lambda x: jnp.zeros(LOG_POINTS, x.dtype), metrics)
+    return jax.lax.fori_loop(np.int32(0), (stretches > 0).sum(dtype=jnp.int32), stretch, (state, table))
 
 
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """How a group of `size` runs lies on `devices`. Numbers that no run varies are passed once.
+def _inherit(setting: Pair, own: tuple[core.TrainState, PyTree]) -> core.TrainState:
+    state, inheritance = own
+    return state.replace(agent=setting[0].inherit(state.agent, inheritance))
 
-    A lone run's arrays have no axis for the runs. To drop it in the program, XLA might copy a whole replay ring.
-    """
 
-    structure: Any
-    varies: tuple[bool, ...]
-    constants: tuple[tuple[str, float], ...]
-    size: int
-    devices: tuple[Any, ...]
-    options: tuple[tuple[str, Any], ...]
+def _finish(setting: Pair, state: core.TrainState) -> Any:
+    return setting[0].policy(state.agent), setting[0].diverged(state.agent)
 
-    @classmethod
-    def of(
-        cls, settings: Sequence[tuple[Agent, Env]], size: int, devices: Sequence[Any], one_core: bool = True
-    ) -> "Layout":
-        """A layout that serves any `size` runs of these settings, which share a signature."""
-        (first, structure), *rest = (flatten(*setting) for setting in settings)
-        devices = tuple(devices[:size])
-        size += -size % len(devices)
-        varies = tuple(
-            size > 1 and any(x is not other[i] and not np.array_equal(x, other[i]) for other, _ in rest)
-            for i, x in enumerate(first)
-        )
-        options = {"cpu": _ON_CPU + (_ONE_CORE if one_core else _ALL_CORES), "gpu": _ON_GPU}
-        constants, *others = {agent.constants for agent, _ in settings}
-        return cls(
-            structure,
-            varies,
-            () if others else constants,
-            size,
-            devices,
-            options.get(devices[0].platform, ()),
-        )
 
-    def sharding(self, by_run: bool) -> jax.sharding.Sharding:
-        if len(self.devices) == 1:
-            return jax.sharding.SingleDeviceSharding(self.devices[0])
-        return NamedSharding(self.mesh, P("runs") if by_run else P())
-
-    @property
-    def mesh(self) -> Mesh:
-        return Mesh(np.array(self.devices), ("runs",), axis_types=(AxisType.Auto,))
-
-    def place(self, rows: PyTree) -> PyTree:
-        """Put arrays with a row for each run on the devices. A short group is filled up with its last run."""
-
-        def fill(x: Any) -> Any:
-            if self.size == 1:
-                return x[0]
-            return x if len(x) == self.size else np.asarray(x)[np.minimum(np.arange(self.size), len(x) - 1)]
-
-        return jax.device_put(jax.tree.map(fill, rows), self.sharding(True), may_alias=False)
-
-    def rows(self, placed: PyTree) -> PyTree:
-        """The inverse of `place`: arrays on the host, with a row for each run. Keys stay as they are."""
-        # After `jax.device_get`, JAX 0.11.2 would copy a state that is donated.
-        arrays = jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), placed)
-        return arrays if self.size > 1 else jax.tree.map(lambda x: x[None], arrays)
-
-    def numbers(self, settings: Sequence[tuple[Agent, Env]]) -> tuple[list[Any], list[Any]]:
-        """The shared and the varying numbers of a group, given each run's setting."""
-        known: dict[tuple[int, int], list[Any]] = {}
-        for agent, env in settings:
-            if (id(agent), id(env)) not in known:
-                known[id(agent), id(env)] = flatten(agent, env)[0]
-        rows = [known[id(agent), id(env)] for agent, env in settings]
-        shared = [x for x, varies in zip(rows[0], self.varies, strict=True) if not varies]
-        varying = [np.stack([row[i] for row in rows]) for i, varies in enumerate(self.varies) if varies]
-        return jax.device_put(shared, self.sharding(False)), self.place(varying)
-
-    def setting(self, shared: list[Any], varying: list[Any]) -> tuple[Agent, Env]:
-        sources = iter(shared), iter(varying)
-        agent, env = self.structure.unflatten([next(sources[varies]) for varies in self.varies])
-        return agent.replace(**dict(self.constants)), env
+def shapes_of(setting: Setting) -> tuple[core.TrainState, Policy]:
+    """Those of one run's state and policy. Nothing is allocated or compiled."""
+    return _shapes(*setting.signature, Mode.now())
 
 
 @functools.lru_cache(maxsize=256)
-def grouped(function: Callable[..., Any], layout: Layout, donate: bool = False) -> Any:
-    """`function(agent, env, own, *common)` as a jitted function of `(shared, varying, own, *common)`.
+def _shapes(structure: Any, leaves: tuple[tuple[Any, Any], ...], mode: Mode) -> tuple[core.TrainState, Policy]:
+    setting = structure.unflatten([jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
+    state = jax.eval_shape(_start, setting, np.uint32(0))
+    return state, jax.eval_shape(_finish, setting, state)[0]
 
-    `own` and the results lie as `Layout.place` puts them, and XLA shards the work as they are sharded. (`shard_map`
-    would spare the devices from agreeing on each condition, but JAX 0.11.2 crashes compiling it over a DQN's state.)
-    A lone run gets a program without `vmap`.
-    """
 
-    def whole(shared: list[Any], varying: list[Any], own: PyTree, *common: Any) -> PyTree:
-        def one(varying: list[Any], own: PyTree) -> PyTree:
-            return function(*layout.setting(shared, varying), own, *common)
+class Program:
+    """For groups of these settings, which share a signature."""
 
-        return (jax.vmap(one) if layout.size > 1 else one)(varying, own)
+    def __init__(self, settings: Sequence[Setting], layout: Layout) -> None:
+        self.layout, (state, self.policy_shapes) = layout, shapes_of(settings[0])
+        self.shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((layout.size, *x.shape), x.dtype), state)
+        numbers, (placed, seeds) = layout.numbers([settings[0].traced]), layout.placed_like((state, np.uint32(0)))
+        counts, *others = {fixed_counts(setting.agent, setting.agent.loop_counts) for setting in settings}
+        stretches = np.zeros(LOG_POINTS, np.int32), np.int32(0)
+        jobs = (  # each compiles while the next is traced
+            layout.compiled(_advance, numbers, placed, *stretches, static=(() if others else counts,), donate=True),
+            layout.compiled(_start, numbers, seeds),
+            layout.compiled(_finish, numbers, placed),
+        )
+        self._advance, self._start, self._finish = (job.result() for job in jobs)
+        self.scratch_bytes = getattr(self._advance.memory_analysis(), "temp_size_in_bytes", 0)
 
-    whole.__name__ = function.__name__.strip("_")
-    return jax.jit(
-        whole,
-        donate_argnums=(2,) if donate else (),
-        out_shardings=layout.sharding(True),
-        compiler_options=dict(layout.options),
-    )
+    def start(self, numbers: Numbers, seeds: Sequence[int]) -> core.TrainState:
+        return self._start(numbers, self.layout.place(np.array(seeds, np.uint32)))
+
+    def inherit(self, numbers: Numbers, state: core.TrainState, inheritances: Sequence[PyTree]) -> core.TrainState:
+        rows = self.layout.place(jax.tree.map(lambda *each: np.stack(each), *inheritances))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Some donated buffers")  # those of the weights that are replaced
+            return self.layout.run(_inherit, numbers, (state, rows), donate=True)
+
+    def finish(self, numbers: Numbers, state: core.TrainState, runs: int) -> tuple[PyTree, np.ndarray]:
+        """Each run's policy, and whether it diverged."""
+        return jax.tree.map(
+            lambda x: x[:runs] if is_key(x) else np.array(x[:runs]), self.layout.rows(self._finish(numbers, state))
+        )
+
+    @contextlib.contextmanager
+    def running(self, numbers: Numbers, env: Env, state: core.TrainState) -> Iterator[Advance]:
+        """Hold a group's state, which each call moves on in place.
+
+        On the host, new episodes start here, also when a run resumes: those envs' own state cannot be saved.
+        """
+        with contextlib.ExitStack() as held:
+            link = None
+            if isinstance(env, HostEnv):
+                link = held.enter_context(env.open(len(state.elapsed), int(np.array(state.stream.low)) % 2**30))
+                state = core.abandon_episodes(state, jax.tree.map(np.array, link.timestep))
+                state = jax.device_put(state, self.layout.sharding(True))
+
+            def advance(stretches: Sequence[int], points: int) -> tuple[core.TrainState, dict[str, np.ndarray]]:
+                nonlocal state
+                padded = np.array([*stretches, *[0] * (LOG_POINTS - len(stretches))], np.int32)
+                state, metrics = self._advance(numbers, state, padded, np.int32(points))
+                metrics = {
+                    name: np.array(x[:, :points]) for name, x in self.layout.rows(jax.device_get(metrics)).items()
+                }
+                if link:
+                    link.check()
+                core.check_states(env, state)
+                return state, metrics
+
+            yield advance

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -13,33 +13,19 @@ import numpy as np
 
 from jaxrl_value.envs.base import Env
 from jaxrl_value.errors import check_count
-from jaxrl_value.parts.policies import Policy
+from jaxrl_value.experiments.identity import Identity
+from jaxrl_value.experiments.labels import label
+from jaxrl_value.experiments.plan import Setting, Sweep
+from jaxrl_value.networks.policies import Policy
+from jaxrl_value.reports.cells import Catalogue
+from jaxrl_value.reports.tables import Tables
+from jaxrl_value.storage.results import GREEDY, Result
 from jaxrl_value.sweeps import scoring
-from jaxrl_value.sweeps.encoding import label
 from jaxrl_value.sweeps.greedy import row
-from jaxrl_value.sweeps.identity import Identity
-from jaxrl_value.sweeps.plan import Setting, Sweep, Values
-from jaxrl_value.sweeps.results import GREEDY, Result
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
-
-    from jaxrl_value.sweeps.report import Report
-
-
-class Catalogue(NamedTuple):
-    """What is known of the settings of some runs, each by its number."""
-
-    agent_name: str
-    env_name: str
-    env_options: Values  # as labels
-    values: list[Values]
-    labels: list[Values]
-    keep: str
-    warm_start: bool
-    setting: Callable[[int], Setting]
-    identity: Callable[[int], Identity]
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -215,24 +201,19 @@ class Runs:
 
     def summary(self, threshold: float | None = None) -> "pd.DataFrame":
         """A row for each setting; see `Report.summary`."""
-        return self._report().summary(threshold)
+        return Tables(self).summary(threshold)
 
     def to_frame(self) -> "pd.DataFrame":
         """The metrics, with a row for each run and log point."""
-        return self._report().to_frame()
+        return Tables(self).to_frame()
 
     def plot(self, path: str | os.PathLike[str] | None = None, metric: str | None = None) -> "Figure":
         """Learning curves; see `Report.plot`."""
-        return self._report().plot(path, metric)
+        return Tables(self).plot(path, metric)
 
     def labels(self) -> list[dict[str, Any]]:
         """`settings`, with components written as text."""
         return self.catalogue.labels
-
-    def _report(self) -> "Report":
-        from jaxrl_value.sweeps.report import Report
-
-        return Report(self)
 
     def _members(self, result: Result) -> tuple[list[Setting], list[int]]:
         keys = [self.keys[run] for run in result.runs]

@@ -2,35 +2,31 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl_value.agents.base import Agent
+from jaxrl_value.backend.devices import local_devices
+from jaxrl_value.backend.layout import Layout
+from jaxrl_value.backend.random import key_of
 from jaxrl_value.envs.base import Env
 from jaxrl_value.errors import InputError
+from jaxrl_value.experiments.plan import Setting
 from jaxrl_value.loop.evaluation import HOST_ENVS, evaluate
-from jaxrl_value.models import MDP, solve
-from jaxrl_value.parts.devices import local_devices
-from jaxrl_value.parts.policies import Policy
-from jaxrl_value.parts.sampling import key_of
+from jaxrl_value.mdp.model import MDP
+from jaxrl_value.networks.policies import Policy
+from jaxrl_value.solvers.solution import solve
 from jaxrl_value.sweeps.greedy import Player, row
-from jaxrl_value.sweeps.plan import Setting
-from jaxrl_value.sweeps.programs import Layout, grouped
 
 EPISODES = 32
 _SOLVING = threading.Lock()
 _EXACT_WORK = 3e8  # outcomes × time limit; above this, a score comes from episodes
 
 
-@functools.cache
-def _player(episodes: int) -> Callable[..., jax.Array]:
-    def greedy_returns(agent: Agent, env: Env, own: Any) -> jax.Array:
-        return evaluate(own[0], env, key_of(*own[1]), episodes)
-
-    return greedy_returns
+def _greedy_returns(env: Env, own: Any, episodes: int) -> jax.Array:
+    return evaluate(own[0], env, key_of(*own[1]), episodes)
 
 
 def play(
@@ -43,13 +39,12 @@ def play(
         return np.stack(
             [evaluate(row(policies, i), env, key_of(*keys[i]), episodes, width) for i, env in enumerate(envs)]
         )
-    nobody = Agent()
-    size = min(len(envs), max(2**16 // episodes, 1))
-    layout = Layout.of([(nobody, env) for env in {id(env): env for env in envs}.values()], size, local_devices())
+    envs, size = [setting.traced[1] for setting in settings], min(len(envs), max(2**16 // episodes, 1))
+    layout = Layout.of(envs, size, local_devices())
     returns = []
     for rows in (slice(i, i + size) for i in range(0, len(envs), size)):
         own = layout.place((row(policies, rows), keys[rows]))
-        played = grouped(_player(episodes), layout)(*layout.numbers([(nobody, env) for env in envs[rows]]), own)
+        played = layout.run(_greedy_returns, layout.numbers(envs[rows]), own, static=(episodes,))
         returns.append(layout.rows(played)[: len(envs[rows])])
     return np.concatenate(returns)
 

@@ -12,12 +12,12 @@ from jaxrl_value.agents.base import Agent
 from jaxrl_value.agents.fields import all_fields
 from jaxrl_value.envs.base import Env
 from jaxrl_value.errors import InputError
-from jaxrl_value.parts import fingerprints
-from jaxrl_value.parts.policies import OwnPolicy, Policy
-from jaxrl_value.sweeps.encoding import label
+from jaxrl_value.experiments import fingerprints
+from jaxrl_value.experiments.labels import label
+from jaxrl_value.experiments.plan import ENV_PREFIX, Start, Values
+from jaxrl_value.networks.policies import OwnPolicy, Policy
+from jaxrl_value.storage.own_code import load_policy, revived
 from jaxrl_value.sweeps.loading import load
-from jaxrl_value.sweeps.own_code import load_policy, revived
-from jaxrl_value.sweeps.plan import ENV_PREFIX, Start, Values
 from jaxrl_value.sweeps.runs import Run, Runs
 
 

@@ -12,15 +12,16 @@ import numpy as np
 from jaxrl_value.agents.base import Agent
 from jaxrl_value.envs.base import Env
 from jaxrl_value.errors import check_number
+from jaxrl_value.experiments import format_1
+from jaxrl_value.experiments.plan import Evaluation, Grid, Sweep
 from jaxrl_value.parts.archive import pack, unpack
-from jaxrl_value.sweeps import hosts, migrations
+from jaxrl_value.storage.folder import Folder
+from jaxrl_value.storage.ledger import Ledger
+from jaxrl_value.storage.results import Result, renumbered
+from jaxrl_value.sweeps import hosts
 from jaxrl_value.sweeps.agenda import Agenda, usable
-from jaxrl_value.sweeps.folder import Folder
-from jaxrl_value.sweeps.grouping import check_results_fit, programs_of
-from jaxrl_value.sweeps.ledger import Ledger
-from jaxrl_value.sweeps.plan import Evaluation, Grid, Sweep
+from jaxrl_value.sweeps.grouping import check_fits, train_groups
 from jaxrl_value.sweeps.progress import show_progress
-from jaxrl_value.sweeps.results import Result, renumbered
 from jaxrl_value.sweeps.runs import Runs
 from jaxrl_value.sweeps.signals import stop_on_signals
 from jaxrl_value.sweeps.starts import starts_of
@@ -91,8 +92,7 @@ def carry_out(
     callback: Callback | None = None,
     checkpoint_seconds: float = 60,
 ) -> Runs:
-    programs = programs_of(sweep.settings)
-    check_results_fit(programs, len(sweep.seeds))
+    check_fits(sweep.settings, len(sweep.seeds))
     with contextlib.ExitStack() as held:
         if jax.process_count() > 1 and not (folder and folder.ledger()):
             Agenda(sweep, None).grow()  # so that the hosts compile side by side
@@ -106,14 +106,14 @@ def carry_out(
         worker = Worker(agenda.places, folder, checkpoint_seconds, callback, advanced)
         with stop_on_signals(worker.stop), hosts.in_step(worker.stop):
             results = [agenda.scored(group, stored[group.number], worker) for group in mine if group.number in stored]
-            for program, own, todo in agenda.work(left):
-                results += program.train(worker, own, todo)
+            for work in agenda.work(left):
+                results += train_groups(*work, worker)
         if worker.stop.is_set():
             raise RuntimeError("Another host has stopped, so this one has too. Run the same command again to go on.")
         runs = Runs.of(sweep, renumbered(_from_all_hosts(results, agenda), agenda.wanted))
     if sweep.rules == 1:
         for old in {id(setting.env): setting.env for setting in sweep.settings}.values():
-            migrations.warn_if_changed(old)
+            format_1.warn_if_changed(old)
     _warn_of_clipping(runs)
     return runs
 

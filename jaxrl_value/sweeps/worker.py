@@ -11,14 +11,15 @@ import jax
 import numpy as np
 
 from jaxrl_value.errors import InputError
-from jaxrl_value.parts.policies import OwnPolicy, Policy
-from jaxrl_value.sweeps import checkpoints, scoring
-from jaxrl_value.sweeps.checkpoints import Position
-from jaxrl_value.sweeps.engines import Engine
-from jaxrl_value.sweeps.folder import Folder
+from jaxrl_value.experiments.plan import Setting
+from jaxrl_value.networks.policies import OwnPolicy, Policy
+from jaxrl_value.storage import checkpoints
+from jaxrl_value.storage.checkpoints import Position
+from jaxrl_value.storage.folder import Folder
+from jaxrl_value.storage.results import GREEDY, Result
+from jaxrl_value.sweeps import scoring
 from jaxrl_value.sweeps.greedy import Player
-from jaxrl_value.sweeps.plan import Setting
-from jaxrl_value.sweeps.results import GREEDY, Result
+from jaxrl_value.sweeps.programs import Program
 
 Callback = Callable[[int, dict[str, float]], None]
 
@@ -36,7 +37,7 @@ class Group(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return self.settings[0].marks[-1] * self.settings[0].agent.num_envs * len(self.runs)
+        return self.settings[0].log_steps[-1] * self.settings[0].agent.num_envs * len(self.runs)
 
 
 @dataclasses.dataclass
@@ -51,49 +52,51 @@ class Worker:
     stop: threading.Event = dataclasses.field(default_factory=threading.Event)
     _lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
-    def train(self, group: Group, engine: Engine, policy_shapes: Policy) -> Result | None:
+    def train(self, group: Group, program: Program) -> Result | None:
         """The group's result, or None if it was told to stop."""
         if self.stop.is_set():
             return None
         setting, count = group.settings[0], len(group.runs)
-        agent, marks, keeps_best = setting.agent, setting.marks, setting.evaluation.keep == "best"
-        numbers = engine.layout.numbers([(setting.agent, setting.env) for setting in group.settings])
-        state, (done, history, seconds, best) = self._begin(group, engine, numbers)
-        player = Player(group.settings, group.seeds, policy_shapes, engine.layout.size)
-        judged = {*player.points, *marks[-1:] * keeps_best}
+        agent, log_steps, keeps_best = setting.agent, setting.log_steps, setting.evaluation.keep == "best"
+        numbers = program.layout.numbers([setting.traced for setting in group.settings])
+        state, (done, history, seconds, best) = self._begin(group, program, numbers)
+        player = Player(group.settings, group.seeds, program.policy_shapes, program.layout.size)
+        judged = {*player.points, *log_steps[-1:] * keeps_best}
 
         cycles, next_save = 1, time.monotonic() + self.checkpoint_seconds
-        with engine.running(numbers, setting.env, state) as advance:
-            while done < marks[-1]:
-                ahead, began = marks[len(history) :], time.monotonic()
+        with program.running(numbers, setting.env, state) as advance:
+            while done < log_steps[-1]:
+                ahead, began = log_steps[len(history) :], time.monotonic()
                 pause = next(
-                    mark for mark in ahead if mark in judged or mark == marks[-1] or not self.checkpoint_seconds
+                    log_step
+                    for log_step in ahead
+                    if log_step in judged or log_step == log_steps[-1] or not self.checkpoint_seconds
                 )
                 end = min(done + cycles * agent.cycle, pause)
-                passed = [mark for mark in ahead if mark <= end]
+                passed = [log_step for log_step in ahead if log_step <= end]
                 state, metrics = advance(np.diff(sorted({done, *passed, end})).tolist(), len(passed))
                 steps, took = end - done, time.monotonic() - began
-                for i, mark in enumerate(passed):
-                    common = {"steps": mark * agent.num_envs, "seconds": seconds + took * (mark - done) / steps}
+                for i, log_step in enumerate(passed):
+                    common = {"steps": log_step * agent.num_envs, "seconds": seconds + took * (log_step - done) / steps}
                     point = {name: values[:count, i] for name, values in metrics.items()}
                     point |= {name: np.full(count, x) for name, x in common.items()} | _no_greedy(count)
-                    if mark in judged and mark < marks[-1]:
-                        policies, _ = engine.finish(numbers, state, count)
+                    if log_step in judged and log_step < log_steps[-1]:
+                        policies, _ = program.finish(numbers, state, count)
                         point[GREEDY] = _curve_point(player, policies, judged, keeps_best)
                         best = _better(best, policies, point) if keeps_best else None
                     history.append(point)
-                    if mark < marks[-1]:
+                    if log_step < log_steps[-1]:
                         self._log(group, point)
                 done, seconds = end, seconds + took
                 cycles = max(1, min(int(steps / agent.cycle * _CALL_SECONDS / (took + 1e-6)), 32 * cycles, 2**20))
                 self.progress(steps * agent.num_envs * count)
-                stopping = self.stop.is_set() and done < marks[-1]
-                if self.folder and (stopping or (time.monotonic() > next_save and done < marks[-1])):
-                    next_save = self._save(group, engine, state, Position(done, history, seconds, best))
+                stopping = self.stop.is_set() and done < log_steps[-1]
+                if self.folder and (stopping or (time.monotonic() > next_save and done < log_steps[-1])):
+                    next_save = self._save(group, program, state, Position(done, history, seconds, best))
                 if stopping:
                     return None
 
-        policies, diverged = engine.finish(numbers, state, count)
+        policies, diverged = program.finish(numbers, state, count)
         del state
         if keeps_best:
             history[-1][GREEDY] = _curve_point(player, policies, judged, keeps_best)
@@ -104,7 +107,7 @@ class Worker:
         if self.folder:
             self.folder.write(group.number, result)
         if self.folder or self.callback:  # scored now, so that reports need neither the environment nor a user's code
-            result = self.scored(group, result, engine.layout.size)
+            result = self.scored(group, result, program.layout.size)
         final = {GREEDY: result.scores["score"]} if result.scores and not keeps_best else {}
         self._log(group, history[-1] | final)
         return result
@@ -122,17 +125,17 @@ class Worker:
             self.folder.write_scores(group.number, result, group.settings[0].evaluation.episodes)
         return result
 
-    def _begin(self, group: Group, engine: Engine, numbers: Any) -> tuple[Any, Position]:
+    def _begin(self, group: Group, program: Program, numbers: Any) -> tuple[Any, Position]:
         count = len(group.runs)
-        if saved := self.folder and checkpoints.restore(self.folder.checkpoints(group.number), engine.shapes, count):
+        if saved := self.folder and checkpoints.restore(self.folder.checkpoints(group.number), program.shapes, count):
             state, position = saved
             self.progress(position.steps * group.settings[0].agent.num_envs * count)
             history = [point | _no_greedy(count) | point for point in position.history]  # format 1 has none
-            return engine.layout.place(state), position._replace(history=history)
-        state = engine.start(numbers, group.seeds)
+            return program.layout.place(state), position._replace(history=history)
+        state = program.start(numbers, group.seeds)
         if group.settings[0].start:
             pairs = zip(group.settings, group.seeds, strict=True)
-            state = engine.inherit(
+            state = program.inherit(
                 numbers, state, [s.agent.inheritance(s.start.policy(seed), s.env.spec) for s, seed in pairs if s.start]
             )
         return state, Position(0, [], 0.0)
@@ -144,13 +147,13 @@ class Worker:
                     for place in self.places.get(run, ()):
                         self.callback(place, {name: values[i].item() for name, values in point.items()})
 
-    def _save(self, group: Group, engine: Engine, state: Any, position: Position) -> float:
+    def _save(self, group: Group, program: Program, state: Any, position: Position) -> float:
         """Returns when to save next."""
         assert self.folder
         with self._lock:  # one at a time, which bounds the memory that saving takes
             began = time.monotonic()
             checkpoints.save(
-                self.folder.checkpoints(group.number), engine.layout.rows(state), len(group.runs), position
+                self.folder.checkpoints(group.number), program.layout.rows(state), len(group.runs), position
             )
         pause = (time.monotonic() - began) / _SAVE_SHARE if self.checkpoint_seconds else 0
         return time.monotonic() + max(self.checkpoint_seconds, pause)

@@ -92,4 +92,6 @@ def test_seeds_differ_in_networks_envs_and_sampling():
     env = jv.make_env("CartPole-v1")
     a, b = (jv.init(jv.DQN(), env, jax.random.key(seed)) for seed in (0, 1))
     kernels = [state.agent.learner.params["params"]["actions_0"]["kernel"] for state in (a, b)]
-    assert not np.allclose(*kernels) and not np.allclose(a.view.obs, b.view.obs) and int(a.stream) != int(b.stream)
+    assert (
+        not np.allclose(*kernels) and not np.allclose(a.timestep.obs, b.timestep.obs) and int(a.stream) != int(b.stream)
+    )

@@ -8,7 +8,7 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 import jaxrl_value as jv
-from jaxrl_value.parts.replay import Steps
+from jaxrl_value.replay.ring import Steps
 from tests.support import KEY, loop_world, small, step
 
 TINY = {"network": jv.MLP((8,)), "warmup_steps": 0, "batch_size": 4, "replay": jv.UniformReplay(64)}

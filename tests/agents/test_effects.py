@@ -12,8 +12,8 @@ import jaxrl_value as jv
 from jaxrl_value.agents.components import COMPONENTS
 from jaxrl_value.agents.fields import all_fields, as_traced, with_fields
 from jaxrl_value.agents.recipes import RECIPES
+from jaxrl_value.experiments.plan import Sweep
 from jaxrl_value.parts.node import fields_of
-from jaxrl_value.sweeps.plan import Sweep
 from tests.support import KEY, loop_world
 
 STEPS = 60
@@ -52,7 +52,7 @@ def trained(agent):
     """What a short run learns. Whatever changes only a metric does not count."""
     env = world_of(agent)
     state, _ = jv.train_step(agent, env, jv.init(agent, env, KEY), STEPS)
-    return agent.policy(state.agent).q_values(state.view.obs if hasattr(agent, "network") else np.arange(3))
+    return agent.policy(state.agent).q_values(state.timestep.obs if hasattr(agent, "network") else np.arange(3))
 
 
 def program(agent):

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 import jaxrl_value as jv
 from jaxrl_value.agents.components import parse
 from jaxrl_value.agents.optimizers import Optimizer
+from jaxrl_value.experiments.labels import label
 from jaxrl_value.parts.archive import pack, unpack
-from jaxrl_value.sweeps.encoding import label
 from tests.support import KEY, assert_same_runs, loop_world, small, step
 
 INJECTED = optax.inject_hyperparams(optax.sgd)

@@ -89,7 +89,7 @@ COUNTERS = {
 def stored(env):
     agent = jv.DQN(network=jv.MLP(()), num_envs=2, gamma=0.5, batch_size=1)
     with env.open(2, 0) if env.on_host else contextlib.nullcontext() as link:
-        state = core.begin(agent, env.spec, KEY, link.view) if link else jv.init(agent, env, KEY)
+        state = core.begin(agent, env.spec, KEY, link.timestep) if link else jv.init(agent, env, KEY)
         ring = jax.block_until_ready(jv.train_step(agent, env, state, 10))[0].agent.ring
     batch = jax.jit(lambda ring: agent.replay.sample(ring, KEY, 200, 0.5))(ring)
     columns = (np.ravel(x).tolist() for x in jax.tree.leaves((batch.obs, batch.next_obs, batch.discount)))
@@ -102,7 +102,7 @@ def test_the_successor_at_a_reset(name):
 
 
 @pytest.mark.parametrize("options", [{"done": "terminal"}, {"done": "time_limit", "goal": 3}])
-def test_a_real_ending_on_the_last_step_stays_one(options):
+def test_a_termination_on_the_last_step_stays_one(options):
     assert stored(jv.make_env(FiveValues(), **options)) == {(0, 1, 0.5), (1, 2, 0.5), (2, 3, 0)}
 
 
@@ -135,7 +135,7 @@ def test_every_gymnax_env_with_discrete_actions_steps(name):
     env = jv.make_env(name)
     for agent in jv.make_agent("dqn", env), jv.make_agent("pqn", env):
         state = jax.eval_shape(lambda agent=agent: jv.init(agent, env, KEY))
-        assert jax.eval_shape(jv.train_step, agent, env, state)[0].view.obs.shape[1:] == env.spec.obs.shape
+        assert jax.eval_shape(jv.train_step, agent, env, state)[0].timestep.obs.shape[1:] == env.spec.obs.shape
 
 
 @pytest.mark.parametrize("game", ["Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"])
@@ -152,15 +152,15 @@ def test_minatar_screens_lose_nothing_as_booleans(game):
 
 def test_a_table_env_draws_as_gymnasium_does():
     env, theirs = jv.make_env("Taxi-v4", is_rainy=True), gymnasium.make("Taxi-v4", is_rainy=True).unwrapped
-    view = env.reset(KEY, 60_000)
-    counts = np.bincount(view.obs, minlength=500)
+    timestep = env.reset(KEY, 60_000)
+    counts = np.bincount(timestep.obs, minlength=500)
     assert_array_equal(counts > 0, theirs.initial_state_distrib > 0)
     assert stats.chisquare(counts[counts > 0]).pvalue > 1e-3
-    outcome = env.step(KEY, view._replace(obs=jnp.full(60_000, 241)), jnp.ones(60_000, int))
+    outcome = env.step(KEY, timestep._replace(obs=jnp.full(60_000, 241)), jnp.ones(60_000, int))
     wanted = np.zeros(500)
     for chance, successor, _, _ in theirs.P[241][1]:
         wanted[successor] += chance
-    assert_allclose(np.bincount(outcome.view.obs, minlength=500) / 60_000, wanted, atol=0.006)
+    assert_allclose(np.bincount(outcome.timestep.obs, minlength=500) / 60_000, wanted, atol=0.006)
 
 
 def test_a_declared_space_that_is_wrong_does_no_harm():
@@ -198,8 +198,8 @@ def test_jumanji_with_its_masks():
     env = jv.make_env(jumanji.make("Knapsack-v1", generator=RandomGenerator(3, 3.0)))
     runs = jv.train(small("dqn", env, gamma=0.0), env)
     assert (runs.metrics["episode_length"] == 3).all()
-    view = env.reset(KEY, 200)
-    assert np.abs(runs.q_values(view.obs)[0] - view.obs.values).mean() < 0.05  # an item pays its value
+    timestep = env.reset(KEY, 200)
+    assert np.abs(runs.q_values(timestep.obs)[0] - timestep.obs.values).mean() < 0.05  # an item pays its value
 
 
 def test_evaluation_gives_short_episodes_no_extra_weight():

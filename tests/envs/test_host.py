@@ -76,7 +76,7 @@ def test_learns_from_stacked_pixels():
     assert isinstance(agent.network, jv.NatureCNN) and env.spec.frame_stack == 4
     runs = jv.train(agent.replace(reward_clip=1.0, normalize_returns=False), env)
     assert (runs.evaluate(16) == 5).all()
-    assert_allclose(runs.q_values(Episodes(env.vector(4), env.spec, 0).view.obs), 0.5, atol=0.15)
+    assert_allclose(runs.q_values(Episodes(env.vector(4), env.spec, 0).timestep.obs), 0.5, atol=0.15)
 
 
 def test_dicts_and_tuples_from_gymnasium():
@@ -91,8 +91,8 @@ def test_replay_rebuilds_the_stacks_that_ale_gives():
     env, replay = jv.make_env("ALE/Pong-v5", max_steps=9), jv.UniformReplay(100)
     running, ring, steps, add = Episodes(env.vector(1), env.spec, 0), replay.init(env.spec), [], jax.jit(replay.add)
     for t in range(25):
-        obs, outcome = running.view.obs, running.step(np.array([t % 6]))
-        steps.append(jv.Transition(obs, np.array([t]), outcome.reward, outcome.view.obs, *outcome[2:]))
+        obs, outcome = running.timestep.obs, running.step(np.array([t % 6]))
+        steps.append(jv.Transition(obs, np.array([t]), outcome.reward, outcome.timestep.obs, *outcome[2:]))
         ring = add(ring, steps[-1])
     batch = replay.sample(ring, KEY, 100)
     assert env.spec.obs.shape == (4, 84, 84) and sum(step.truncated[0] for step in steps) == 2

@@ -45,9 +45,9 @@ def program(env):
     """An episode's code, its constants, and the parameters that are left when XLA's dead code is taken out."""
 
     def episode(env):
-        def step(view, _):
-            outcome = env.step(KEY, view, jnp.zeros(1, jnp.int32))
-            return outcome.view, (view.obs, outcome[1:4])
+        def step(timestep, _):
+            outcome = env.step(KEY, timestep, jnp.zeros(1, jnp.int32))
+            return outcome.timestep, (timestep.obs, outcome[1:4])
 
         return jax.lax.scan(step, env.reset(KEY, 1), length=2)[1]
 

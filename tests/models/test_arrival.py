@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxrl_value.models import MDP, make_model, solve, ties
+from jaxrl_value.mdp.catalog import make_model
+from jaxrl_value.mdp.model import MDP
+from jaxrl_value.solvers import ties
+from jaxrl_value.solvers.solution import solve
 from tests.models import exact
 
 METHODS = ("auto", "value_iteration", "policy_iteration", "modified_policy_iteration")

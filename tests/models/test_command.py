@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from jaxrl_value.cli.solve import solve
 from jaxrl_value.errors import InputError
-from jaxrl_value.models import make_model
-from jaxrl_value.models.drawing import AGENT, draw_state
+from jaxrl_value.mdp.catalog import make_model
+from jaxrl_value.reports.solution_plots import AGENT, draw_state
 
 app = typer.Typer()
 app.command()(solve)

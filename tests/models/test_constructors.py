@@ -9,7 +9,9 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from jaxrl_value.errors import InputError
-from jaxrl_value.models import MDP, evaluate_policy, make_model, solve
+from jaxrl_value.mdp.catalog import make_model
+from jaxrl_value.mdp.model import MDP
+from jaxrl_value.solvers.solution import evaluate_policy, solve
 
 P = np.array([[[0.1, 0.9, 0], [1, 0, 0]], [[0.1, 0, 0.9], [1, 0, 0]], [[0.1, 0, 0.9], [1, 0, 0]]])
 R = np.array([[0, 0], [0, 1], [4, 2]])

@@ -6,7 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxrl_value.errors import InputError
-from jaxrl_value.models import MDP, make_model, solve
+from jaxrl_value.mdp.catalog import make_model
+from jaxrl_value.mdp.model import MDP
+from jaxrl_value.solvers.solution import solve
 
 DATA = Path(__file__).parents[2] / "examples" / "data"
 HEADER = "state,action,next_state,probability,reward,terminal\n"

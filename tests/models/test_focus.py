@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrl_value.models import MDP, evaluate_policy, focus, make_model, solve
-from jaxrl_value.models.bellman import backup, make_problem
-from jaxrl_value.models.convert import Outcomes
+from jaxrl_value.mdp.catalog import make_model
+from jaxrl_value.mdp.convert import Outcomes
+from jaxrl_value.mdp.model import MDP
+from jaxrl_value.solvers import focus
+from jaxrl_value.solvers.bellman import backup, make_problem
+from jaxrl_value.solvers.solution import evaluate_policy, solve
 
 SIZE = focus.FEWEST_STATES + 37  # the last block is short
 FOREST = make_model("Forest", num_states=SIZE)

@@ -7,7 +7,9 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from jaxrl_value.errors import InputError
-from jaxrl_value.models import MDP, evaluate_policy, make_model, solve
+from jaxrl_value.mdp.catalog import make_model
+from jaxrl_value.mdp.model import MDP
+from jaxrl_value.solvers.solution import evaluate_policy, solve
 
 # Puterman's two states, as QuantEcon writes them. At γ = 0.95 they are worth -60/7 and -20.
 Q, R = np.array([[[0.5, 0.5], [0, 1]], [[0, 1], [0.5, 0.5]]]), np.array([[5, 10], [-1, -np.inf]])

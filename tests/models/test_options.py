@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from jaxrl_value.errors import InputError
-from jaxrl_value.models import MODELS, evaluate_policy, make_model, solve
+from jaxrl_value.mdp.catalog import MODELS, make_model
+from jaxrl_value.solvers.solution import evaluate_policy, solve
 
 NO_HOLE, NO_GOAL, NO_FLOOR = ["SF", "FG"], ["SF", "FH"], ["GHG", "GSG", "GGG"]
 BY_NAME = {"desc": [NO_HOLE, NO_GOAL, NO_FLOOR], "reward_schedule": [(2, 0, 0), (1, -1, 0), (1, 0, -1)]}

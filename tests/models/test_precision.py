@@ -7,7 +7,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxrl_value.errors import InputError
-from jaxrl_value.models import MDP, evaluate_policy, make_model, precision, solve
+from jaxrl_value.mdp import precision
+from jaxrl_value.mdp.catalog import make_model
+from jaxrl_value.mdp.model import MDP
+from jaxrl_value.solvers.solution import evaluate_policy, solve
 from tests.models import exact
 
 GAMMA = 1 - 2**-11  # the same in float32

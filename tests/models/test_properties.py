@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from jaxrl_value.errors import InputError
-from jaxrl_value.models import MDP, evaluate_policy, make_model, solve
+from jaxrl_value.mdp.catalog import make_model
+from jaxrl_value.mdp.model import MDP
+from jaxrl_value.solvers.solution import evaluate_policy, solve
 from tests.models import exact
 
 METHODS = ("policy_iteration", "value_iteration", "modified_policy_iteration")

@@ -10,8 +10,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxrl_value.errors import InputError
-from jaxrl_value.models import MDP, evaluate_policy, make_model, solve
-from jaxrl_value.models.iterative import induct
+from jaxrl_value.mdp.catalog import make_model
+from jaxrl_value.mdp.model import MDP
+from jaxrl_value.solvers.iterative import induct
+from jaxrl_value.solvers.solution import evaluate_policy, solve
 from tests.models import exact
 
 each_method = pytest.mark.parametrize("method", ["value_iteration", "policy_iteration", "modified_policy_iteration"])
@@ -191,10 +193,11 @@ def test_bad_questions(call, message):
 def test_a_good_guest():
     script = """
 import sys, jax
-from jaxrl_value import models
+from jaxrl_value.mdp.catalog import make_model
+from jaxrl_value.solvers.solution import solve
 assert not {"scipy", "pandas", "gymnasium", "matplotlib"} & set(sys.modules)
 assert not jax._src.xla_bridge.backends_are_initialized()
-assert models.solve(models.make_model("TwoCell"), horizon=2).v.dtype == "float64"
+assert solve(make_model("TwoCell"), horizon=2).v.dtype == "float64"
 assert jax.numpy.zeros(1).dtype == "float32"
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrl_value.models import MODELS, evaluate_policy, make_model, solve
-from jaxrl_value.models.describe import equations
+from jaxrl_value.mdp.catalog import MODELS, make_model
+from jaxrl_value.reports.solution_text import equations
+from jaxrl_value.solvers.solution import evaluate_policy, solve
 
 
 @pytest.mark.parametrize("method", ["linear", "iterative"])

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrl_value.models import MDP, evaluate_policy, solve
-from jaxrl_value.models.bellman import UNROLL
+from jaxrl_value.mdp.model import MDP
+from jaxrl_value.solvers.bellman import UNROLL
+from jaxrl_value.solvers.solution import evaluate_policy, solve
 
 
 @pytest.mark.parametrize(("wide_actions", "wide_outcomes"), [(False, True), (True, False), (True, True)])

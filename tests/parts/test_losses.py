@@ -11,7 +11,7 @@ from scipy.special import log_softmax
 import jaxrl_value as jv
 from jaxrl_value.parts import losses
 from jaxrl_value.parts.backups import Estimates
-from jaxrl_value.parts.levels import cosines, grid
+from jaxrl_value.parts.fractions import cosines, grid
 from jaxrl_value.parts.returns import ReturnRange
 from jaxrl_value.parts.values import Target
 

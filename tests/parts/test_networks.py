@@ -8,10 +8,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_value as jv
-from jaxrl_value.parts.convolution import Convolutions, by_slices, native
-from jaxrl_value.parts.dense import affine, turned
-from jaxrl_value.parts.devices import on_cpu
-from jaxrl_value.parts.heads import QNetwork, dueling
+from jaxrl_value.backend.convolution import Convolutions, by_slices, native
+from jaxrl_value.backend.dense import affine, turned
+from jaxrl_value.backend.devices import on_cpu
+from jaxrl_value.networks.heads import QNetwork, dueling
 from tests.support import KEY
 
 

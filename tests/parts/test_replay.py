@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_value as jv
-from jaxrl_value.parts import sum_tree
-from jaxrl_value.parts.transition import size_in_bytes
+from jaxrl_value.backend.trees import size_in_bytes
+from jaxrl_value.replay import sum_tree
 from tests.support import KEY, step
 
 KINDS = [jv.UniformReplay, jv.PrioritizedReplay]

@@ -6,7 +6,7 @@ import sys
 import time
 
 import jaxrl_value as jv
-from jaxrl_value.sweeps import checkpoints
+from jaxrl_value.storage import checkpoints
 
 
 def train(out=None, seeds=3, **options):

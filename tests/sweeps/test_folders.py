@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_value as jv
 from jaxrl_value.parts.archive import pack
-from jaxrl_value.sweeps import checkpoints
+from jaxrl_value.storage import checkpoints
 from tests.support import Counter, assert_same_runs, loop_world, python
 from tests.sweeps import job
 

@@ -15,9 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxrl_value as jv
-from jaxrl_value.parts import fingerprints
-from jaxrl_value.sweeps import identity
-from jaxrl_value.sweeps.plan import Sweep
+from jaxrl_value.experiments import fingerprints, identity
+from jaxrl_value.experiments.plan import Sweep
 from tests.support import Counter, loop_world, python
 
 QUICK = jv.QLearning(total_steps=200, num_envs=2)

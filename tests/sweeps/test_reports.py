@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxrl_value as jv
-from jaxrl_value.sweeps import statistics
+from jaxrl_value.reports import statistics
 from tests.support import loop_world
 
 SCORES = st.lists(st.integers(-9, 9), min_size=1, max_size=12).map(lambda values: np.array(values, float))

@@ -38,9 +38,9 @@ print(json.dumps(runs.q_values(range(16)).tolist()))
 def test_any_seed_count_spreads_over_virtual_devices(tmp_path, alone):
     code = f"""
 import json, sys, jax, jaxrl_value as jv
-from jaxrl_value.sweeps import engines
+from jaxrl_value.backend import layout
 {SWEEP}
-assert {{len(engine.layout.devices) for engine in engines._ENGINES.values()}} == {{3}}
+assert {{len(key[0].devices) for key in layout.COMPILED if key[1].__name__ == '_advance'}} == {{3}}
 
 from tests.support import loop_world, small
 env = loop_world()
@@ -75,7 +75,7 @@ jax.distributed.initialize(
 
 def test_a_signal_stops_every_host_and_none_leaves_before_the_slowest_has_saved(tmp_path):
     code = """
-from jaxrl_value.sweeps import checkpoints
+from jaxrl_value.storage import checkpoints
 save, sent = checkpoints.save, []
 checkpoints.save = lambda *arguments: (time.sleep(3 * jax.process_index()), save(*arguments))
 def send(run, metrics):

@@ -5,8 +5,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_value as jv
-from jaxrl_value.sweeps import capacity, grouping
-from jaxrl_value.sweeps.plan import Sweep
+from jaxrl_value.backend.layout import Layout
+from jaxrl_value.experiments.plan import Sweep
+from jaxrl_value.sweeps import capacity
+from jaxrl_value.sweeps.programs import Program
 from tests.support import assert_same_runs, loop_world, python, small
 
 
@@ -84,14 +86,14 @@ def test_groups_shrink_until_a_steps_scratch_memory_fits_too(monkeypatch, tmp_pa
 def test_a_lone_runs_ring_is_not_copied(env_id, num_envs):
     """Axes of length 1, from one env or one number to an observation, can make XLA copy it on every call."""
     agent = jv.DQN(network=jv.MLP((8,)), replay=jv.UniformReplay(10**6), num_envs=num_envs)
-    (program,) = grouping.programs_of(Sweep.of(agent, jv.make_env(env_id), 1, None).settings)
-    engine, places = program._engine(1, 1), set()
-    assert engine.scratch_bytes < 10**6
-    numbers = engine.layout.numbers([(agent, program.first.env)])
-    with engine.running(numbers, program.first.env, engine.start(numbers, [0])) as advance:
+    (setting,) = Sweep.of(agent, jv.make_env(env_id), 1, None).settings
+    program, places = Program([setting], Layout.of([setting.traced], 1, jax.devices()[:1])), set()
+    assert program.scratch_bytes < 10**6
+    numbers = program.layout.numbers([setting.traced])
+    with program.running(numbers, setting.env, program.start(numbers, [0])) as advance:
         for _ in range(3):
             state = advance([5], 1)[0]
-            engine.layout.rows(state)  # as a checkpoint does
+            program.layout.rows(state)  # as a checkpoint does
             places.add(state.agent.ring.words.unsafe_buffer_pointer())
     assert len(places) == 1
 

@@ -1,0 +1,1 @@
+"""All that exists only to suit XLA or a device, each beside its plain form."""

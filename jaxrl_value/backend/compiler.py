@@ -1,0 +1,42 @@
+"""The XLA options of our own programs. One that this jaxlib does not know is left out."""
+
+import functools
+from typing import Any
+
+import jax
+
+from jaxrl_value.backend.devices import is_plain
+
+Options = tuple[tuple[str, Any], ...]
+
+# The second keeps the weights from being copied on each update.
+_ON_CPU = (("xla_cpu_prefer_vector_width", 512), ("xla_cpu_copy_insertion_use_region_analysis", True))
+# Splitting a small loop across cores costs more than it gains, and the other cores have runs of their own.
+_ONE_CORE = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
+# A large network spreads over the cores best when XLA leaves only the matrix products to its kernel library.
+_ALL_CORES = (("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),)
+# Every kernel joins a CUDA graph, in which those that do not depend on each other run side by side.
+_ON_GPU = (("xla_gpu_graph_min_graph_size", 1), ("xla_gpu_command_buffer_scheduling_mode", "CONCURRENT"))
+
+
+def options_for(platform: str, one_core: bool) -> Options:
+    known = {"cpu": _ON_CPU + (_ONE_CORE if one_core else _ALL_CORES), "gpu": _ON_GPU}
+    return () if is_plain() else known.get(platform, ())
+
+
+def compile_with(lowered: jax.stages.Lowered, options: Options) -> jax.stages.Compiled:
+    try:
+        return lowered.compile(dict(options))
+    except jax.errors.JaxRuntimeError:
+        if all(map(_is_accepted, options)):
+            raise
+        return lowered.compile(dict(filter(_is_accepted, options)))
+
+
+@functools.cache
+def _is_accepted(option: tuple[str, Any]) -> bool:
+    try:
+        jax.jit(lambda: 0).lower().compile(dict([option]))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

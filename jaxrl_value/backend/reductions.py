@@ -1,0 +1,50 @@
+"""Reductions and draws over a few options on the last axis: actions, outcomes or branches of the priority tree."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_value.backend.devices import is_plain
+from jaxrl_value.backend.fusion import stored
+
+# Up to this many options, a reduction is written out option by option. XLA then fuses it with its neighbours and
+# vectorizes it across the batch, which it does not do for a reduction over a short last axis.
+_WRITTEN_OUT = 8
+
+
+def _fold(pair: Callable[..., jax.Array], whole: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+    if x.shape[-1] > _WRITTEN_OUT or is_plain():
+        return whole(x, axis=-1)
+    return functools.reduce(pair, [x[..., i] for i in range(x.shape[-1])])
+
+
+def largest(x: jax.Array) -> jax.Array:
+    """The maximum over the last axis."""
+    return _fold(jnp.maximum, jnp.max, x)
+
+
+def total(x: jax.Array) -> jax.Array:
+    """The sum over the last axis."""
+    return _fold(jnp.add, jnp.sum, x)
+
+
+def thresholds(weights: jax.Array) -> jax.Array:
+    """The weight that lies before each option on the last axis; infinite for an option of no weight."""
+    options = weights.shape[-1]
+    before: Any
+    if options > 64 or is_plain():
+        before = jnp.cumsum(jnp.roll(weights, 1, -1).at[..., 0].set(0), -1)
+    elif options > _WRITTEN_OUT:
+        before = jnp.matmul(weights, np.triu(np.ones((options, options), np.float32), 1), precision="highest")
+    else:
+        before = sum(jnp.where(np.arange(options) > i, weights[..., i, None], 0) for i in range(options))
+    return jnp.where(weights > 0, before, jnp.inf)
+
+
+def choose(limits: jax.Array, point: jax.Array) -> jax.Array:
+    """The option whose stretch holds `point`, given their `thresholds`. Rounding never picks one of no weight."""
+    return largest(jnp.where(stored(limits) <= point[..., None], np.arange(limits.shape[-1], dtype=np.int32), 0))

@@ -1,0 +1,1 @@
+"""What a sweep asks for, and what makes two experiments the same."""

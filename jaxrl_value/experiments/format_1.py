@@ -1,0 +1,99 @@
+"""Run folders of format 1. Their runs keep the agent and environment as they were then, so that they resume alike."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_value.agents.base import Agent
+from jaxrl_value.agents.fields import all_fields
+from jaxrl_value.agents.recipes import RECIPES, from_presets, read_presets
+from jaxrl_value.envs import atari
+from jaxrl_value.envs.base import Env
+from jaxrl_value.envs.gymnax_tasks import DERIVED
+from jaxrl_value.envs.registry import HOST_PREFIX, leniently, recipe
+from jaxrl_value.errors import InputError
+from jaxrl_value.parts.archive import encode
+from jaxrl_value.parts.images import plain_channel_axes
+from jaxrl_value.parts.node import fields_of
+from jaxrl_value.parts.values import Categorical
+
+
+def env_of_format_1(source: Any, options: dict[str, Any]) -> Env:
+    """Then, no parameter was derived, no time limit was terminal, and an option could have no effect."""
+    if isinstance(source, str) and atari.is_id(source) and not source.startswith("ALE/"):
+        source = HOST_PREFIX + source
+    env, _ = leniently(source, options)
+    task: Any = getattr(getattr(getattr(env, "inner", env), "dynamics", None), "env", None)
+    if derived := DERIVED.get(getattr(task, "name", "")):
+        params = options.get("params", source[1] if isinstance(source, tuple) else task.default_params)
+        env, _ = leniently(source, {field.name: getattr(params, field.name) for field in derived} | options)
+    channels = plain_channel_axes(env.spec.leaves[0].shape) if len(env.spec.leaves) == 1 else None
+    spec = dataclasses.replace(env.spec.with_spaces(bins=None), channels=channels, legacy_inputs=True)
+    origin = env.origin and dataclasses.replace(env.origin, options=options)
+    return env.replace(spec=spec, terminal_limit=False, origin=origin)
+
+
+def agent_of_format_1(agent: Agent, env: Env | None, stored: Any) -> Agent:
+    """What the call that made `agent` made then, if that is the `stored` agent; else `agent`."""
+    candidates = [agent]
+    if env and isinstance(agent.name, str) and agent.name in RECIPES and type(agent) is RECIPES[agent.name][0]:
+        candidates += _by_old_presets(agent, env)
+    for candidate in list(candidates):
+        if isinstance(value := getattr(candidate, "value", None), Categorical):
+            ends = {name: end for name, end in (("low", -10.0), ("high", 10.0)) if getattr(value, name) is None}
+            candidates.append(candidate.replace(value=value.replace(**ends)))
+    then = next((candidate for candidate in candidates if encode(candidate) == stored), agent)
+    if changed := [name for name, x in fields_of(then).items() if encode(x) != encode(getattr(agent, name))]:
+        _warn(f"the {', '.join(changed)} that version 0.1.0 chose")
+    return then
+
+
+def _by_old_presets(agent: Agent, env: Env) -> list[Agent]:
+    """With the caller's overrides, which are taken to be the fields that differ from today's preset."""
+    shape = env.spec.leaves[0].shape
+    others = tuple(sorted(range(len(shape)), key=shape.__getitem__)[:-2])  # the two longest axes were the sides
+    is_image = len(env.spec.leaves) == 1 and (len(shape) in (2, 3) or (len(shape) > 3 and sorted(shape)[-2] >= 36))
+    spec = dataclasses.replace(env.spec, channels=others if is_image else None, legacy_inputs=True)
+    name, mine = HOST_PREFIX + env.name, all_fields(agent)
+    given: dict[str, Any] = {}
+    try:
+        for field, value in mine.items():
+            usual = all_fields(
+                from_presets(read_presets("jaxrl_value.agents", "presets.toml"), agent.name, env.name, env.spec, given)
+            )
+            if type(value) is not type(usual.get(field)) or (
+                not fields_of(value) and encode(value) != encode(usual[field])
+            ):
+                given[field] = value
+        return [
+            from_presets(
+                read_presets("jaxrl_value.experiments", "presets_format_1.toml"), agent.name, name, spec, given
+            )
+        ]
+    except InputError:
+        return []
+
+
+def is_idle(env: Env, option: str, value: Any) -> bool:
+    """Whether a stored option is one that a request can no longer give."""
+    try:
+        return option in leniently(*recipe(env, {option: value}))[1]
+    except InputError:
+        return False
+
+
+def warn_if_changed(then: Env) -> None:
+    """Tell a user whose call now stands for another task than the folder's."""
+    if then.origin is None or then.on_host:
+        return
+    now, _ = leniently(then.origin.source, then.origin.options)
+    numbers = zip(jax.tree.leaves(then), jax.tree.leaves(now), strict=True)
+    if now.terminal_limit or not all(np.array_equal(*pair) for pair in numbers):
+        _warn(f"the time limit and derived parameters that version 0.1.0 gave {now.name}")
+
+
+def _warn(kept: str) -> None:
+    warnings.warn(f"This folder's runs keep {kept}. Train in a new folder for today's.", stacklevel=4)

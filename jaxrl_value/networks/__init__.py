@@ -1,0 +1,1 @@
+"""Torsos, heads, and the policies that are made of them."""

@@ -1,0 +1,121 @@
+"""The head slot, and the Q-network that joins a torso to a head."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxrl_value.backend.dense import Dense, affine, turned
+from jaxrl_value.backend.fusion import stored
+from jaxrl_value.backend.random import fold_in, normal
+from jaxrl_value.backend.trees import PyTree
+from jaxrl_value.errors import InputError, check_count, check_flag
+from jaxrl_value.networks.torsos import MLP, ConvNet, NatureCNN, widths
+from jaxrl_value.parts.fractions import cosines, is_grid
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """The layers from a torso's features to the actions.
+
+    Attributes:
+        dueling: Separate streams for the state's value and the actions' advantages (Wang et al. 2016).
+        noisy: Learned noise on the head's weights, for exploration (Fortunato et al. 2018). Evaluation has none.
+        hidden: Sizes of the hidden layers of each stream.
+        hold: While acting, keep one draw of the noise for this many steps, so that exploration holds a course.
+    """
+
+    dueling: bool = False
+    noisy: bool = False
+    hidden: Sequence[int] = ()
+    hold: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "hidden", widths(self.hidden))
+
+    def check(self) -> None:
+        check_flag("head.dueling", self.dueling)
+        check_flag("head.noisy", self.noisy)
+        check_count("head.hold", self.hold)
+        if self.hold > 1 and not self.noisy:
+            raise InputError("head.hold keeps a noisy head's noise. Set it to 1, or head.noisy to true.")
+        for width in self.hidden:
+            check_count("head.hidden", width)
+
+
+def dueling(value: jax.Array, advantage: jax.Array, axis: int = -1) -> jax.Array:
+    """Q = V + A − meanₐ A, with the actions on `axis`."""
+    return value + advantage - advantage.mean(axis, keepdims=True)
+
+
+class NoisyDense(nn.Module):
+    """A dense layer with factorized Gaussian noise on its weights; without a key, their means."""
+
+    width: int
+    axis: int = 1
+
+    @nn.compact
+    def __call__(self, x: jax.Array, key: jax.Array | None) -> jax.Array:
+        inputs = x.shape[self.axis]
+        shape, spread = (inputs, self.width), nn.initializers.constant(0.5 / math.sqrt(inputs))
+        mean = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+        kernel = self.param("kernel", mean, shape, jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, shape[1:], jnp.float32)
+        kernel_spread = self.param("kernel_spread", spread, shape, jnp.float32)
+        bias_spread = self.param("bias_spread", spread, shape[1:], jnp.float32)
+        if key is not None:
+            draws = normal(key, (inputs + self.width,))
+            noise = stored(jnp.sign(draws) * jnp.sqrt(jnp.abs(draws)))
+            kernel = kernel + kernel_spread * jnp.outer(noise[:inputs], noise[inputs:])
+            bias = bias + bias_spread * noise[inputs:]
+        return affine(x, kernel, bias, self.axis)
+
+
+class QNetwork(nn.Module):
+    """A torso and a head: observations [batch, ...] to predictions [batch, actions, K].
+
+    A state's index reaches the torso as a one-hot vector, and booleans as floats; all else as it is.
+    """
+
+    torso: nn.Module
+    head: Head
+    num_actions: int
+    num_states: int | None = None
+    outputs: int = 1
+    channels: tuple[int, ...] | None = None
+
+    @nn.compact
+    def __call__(self, obs: PyTree, noise: jax.Array | None = None, fractions: jax.Array | None = None) -> jax.Array:
+        if self.num_states is not None:
+            obs = jax.nn.one_hot(obs, self.num_states, dtype=jnp.float32)
+        inputs = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == bool else x, obs)
+        features = self.torso(inputs, self.channels) if type(self.torso) in (ConvNet, NatureCNN) else self.torso(inputs)
+        batch = len(jax.tree.leaves(obs)[0])
+        if not isinstance(features, jax.Array) or features.shape[:1] != (batch,):
+            raise InputError("A network must map a batch of observations to one array of features, batch axis first.")
+        features = features.reshape(batch, -1).astype(jnp.float32)
+        if fractions is not None:
+            gates = nn.relu(nn.Dense(features.shape[-1], name="levels")(cosines(fractions)))
+            if is_grid(fractions) and not self.head.hidden:  # the head is linear, so one pass gives the mean of all
+                gates = gates.mean(0, keepdims=True)
+            features = (features[:, None] * gates).reshape(-1, features.shape[-1])
+        axis = self.torso.axis(obs) if isinstance(self.torso, MLP) else 1
+        features = turned(features, axis)
+        prediction = self._stream(0, features, axis, self.num_actions, noise)
+        if self.head.dueling:
+            prediction = dueling(self._stream(1, features, axis, 1, noise), prediction, axis=1)
+        return prediction if fractions is None else prediction.reshape(batch, len(gates), -1).swapaxes(1, 2)
+
+    @nn.nowrap
+    def _stream(self, stream: int, x: jax.Array, axis: int, actions: int, noise: jax.Array | None) -> jax.Array:
+        for depth, width in enumerate((*self.head.hidden, actions * self.outputs)):
+            x, name = nn.relu(x) if depth else x, f"{('actions', 'state')[stream]}_{depth}"
+            if self.head.noisy:
+                key = None if noise is None else fold_in(noise, 2 * depth + stream)
+                x = NoisyDense(width, axis, name=name)(x, key)
+            else:
+                x = Dense(width, axis, name=name)(x)
+        return turned(x, axis).reshape(-1, actions, self.outputs)

@@ -1,0 +1,1 @@
+"""The replay ring, and the ways to draw from it."""

@@ -1,0 +1,1 @@
+"""Exact solutions of finite models, each with a bound on its error."""

@@ -1,0 +1,183 @@
+"""Choosing among actions whose values are too close for the tolerance to tell apart.
+
+Far from a goal, every action is worth almost the same: nothing, or the cost of stepping for ever. A greedy policy is
+then as good as the tolerance asks, and yet never arrives. So values are measured from that baseline, where small ones
+keep all their digits, and swept on for as long as is cheap. What is still tied goes to the action that makes most
+progress.
+"""
+
+import jax
+import numpy as np
+
+from jaxrl_value.mdp.precision import is_traced
+from jaxrl_value.solvers import graph
+from jaxrl_value.solvers.bellman import (
+    Array,
+    Estimate,
+    Problem,
+    backup,
+    best,
+    compiled,
+    compiled_action_values,
+    count,
+    expect,
+    relative_error,
+    while_loop,
+    without_endings,
+)
+from jaxrl_value.solvers.iterative import induct, sweep
+
+MOST_SWEEPS = 10_000
+MOST_WORK = 10**8  # sweeps × outcomes
+LARGE = 200_000  # outcomes, above which close actions get no more sweeps, and matter only where arrival is at stake
+PAIRS = 4  # of sweeps between two looks at the change
+REWARD_BITS = 42
+UNDERFLOW = 1e-290
+
+
+def _resolution(problem: Problem) -> Array:
+    """The relative difference below which actions are tied. Taking such ties loses about 1e-10 of the values."""
+    return problem.reward.__array_namespace__().maximum(1e-10 * (1 - problem.gamma), 8 * relative_error(problem))
+
+
+def _ends_evenly(problem: Problem) -> Array:
+    """Whether a constant added to the values favours no action."""
+    return problem.discounts[1] - problem.discounts[0] <= 4 * relative_error(problem)
+
+
+def in_doubt(problem: Problem, q: Array, v: Array, size: Array, bound: Array) -> Array:
+    """The states that may have more than one best action, if `q` is off by `bound` and no value exceeds `size`.
+
+    In a large model whose error favours no action, only those count whose reward for ever would be worth about `v`.
+    """
+    error = 2 * v.__array_namespace__().where(bound < np.inf, bound, 0)
+    blur = 8 * _resolution(problem) * size + UNDERFLOW * problem.scale
+    close = q >= (v - error - blur)[:, None]
+    if problem.next_state.size > LARGE:
+        idle = abs(problem.reward - (1 - problem.gamma) * v[:, None]) <= (1 - problem.gamma) * error + blur
+        close &= idle | ~_ends_evenly(problem)
+    return count(close) > 1
+
+
+def break_ties(
+    problem: Problem, estimate: Estimate, doubt: Array, iterations_left: Array, horizon: int | None
+) -> Array:
+    """A best action for each state. With a `horizon`, the `estimate` is of the values one step short of it."""
+    size = problem.next_state.size
+    affordable = 0 if size > LARGE else min(MOST_WORK // size, MOST_SWEEPS)
+    reward, w, error, baseline = _subtract_baseline(problem, estimate, _median(_step_rewards(problem, doubt)))
+    shifted = problem._replace(reward=reward)
+    if horizon is None:
+        w, baseline = _from_below(w, error), 0 * baseline
+        if affordable:
+            w = _settle(
+                without_endings(shifted), w, error < np.inf, iterations_left, min(affordable, 1000 + 4 * len(w))
+            )
+    elif horizon <= affordable:
+        earlier = induct(normalize(problem), horizon - 1).v
+        w = (earlier if isinstance(w, jax.Array) else np.asarray(earlier)) - baseline
+    return graph.way_out(problem, _tied(shifted, w, abs(baseline)), reward > 0)[1]
+
+
+def _unit_of(problem: Problem) -> Array:
+    return problem.scale + (problem.scale == 0)
+
+
+def normalize(problem: Problem) -> Problem:
+    """`problem` in units of its largest reward. Rewards lose their last bits, in which two scales would differ."""
+    unit = _unit_of(problem)
+    reward, noise = _round(problem.reward / unit), _round(problem.noise / unit)
+    return problem._replace(reward=reward, noise=noise, scale=problem.scale / unit)
+
+
+@compiled
+def _round(values: Array) -> Array:
+    """`values` to REWARD_BITS bits."""
+    dropped = 53 - REWARD_BITS
+    return ((values.view(np.int64) + (1 << dropped - 1)) >> dropped << dropped).view(np.float64)
+
+
+@compiled
+def _step_rewards(problem: Problem, doubt: Array) -> Array:
+    """The best reward for moving on without an ending, in each state in doubt that can; NaN in the others."""
+    xp = doubt.__array_namespace__()
+    here = xp.arange(len(doubt), dtype=np.int32)[:, None, None]
+    moves = expect(problem.probability, xp.not_equal, problem.next_state, here)
+    reward = best(xp.where((moves > 0) & ~graph.can_end(problem), problem.reward, -np.inf))
+    return xp.where(doubt & (reward > -np.inf), reward, np.nan)
+
+
+def _median(values: Array) -> Array:
+    """The middle one of the numbers among `values`, or NaN if there is none."""
+    values = values if is_traced(values) else np.asarray(values)  # NumPy sorts many times faster
+    xp = values.__array_namespace__()
+    return xp.sort(values)[xp.count_nonzero(values == values) // 2]
+
+
+@compiled
+def _subtract_baseline(problem: Problem, estimate: Estimate, step_reward: Array) -> tuple[Array, Array, Array, Array]:
+    """The rewards, the values and their error, normalized and measured from a baseline; and that baseline.
+
+    It is the worth of `step_reward` for ever if some value may be near that, and otherwise 0.
+    """
+    xp, unit = estimate.v.__array_namespace__(), _unit_of(problem)
+    problem, step_reward = normalize(problem), _round(step_reward / unit)
+    v, bound = estimate.v / unit, estimate.bound / unit
+    baseline = step_reward / xp.where(problem.gamma < 1, 1 - problem.gamma, np.nan)
+    saturates = abs(v - baseline).min() < 1e-3 * abs(baseline) + bound
+    baseline, step_reward = xp.where(saturates, baseline, 0), xp.where(saturates, step_reward, 0)
+    forgone = step_reward + problem.gamma * baseline * expect(problem.probability, lambda ends: ends, problem.terminal)
+    surplus = problem.reward - forgone
+    surplus = xp.where(abs(surplus) < 1e-12 * abs(forgone), 0, surplus)
+    return surplus, v - baseline, bound + 2.0 ** (1 - REWARD_BITS) * (abs(v).max() + abs(baseline)), baseline
+
+
+@compiled
+def _from_below(v: Array, error: Array) -> Array:
+    """The least that the values can be, or 0 where they can be that.
+
+    No backup lowers such values, so a greedy policy gets at least them, and arrives from wherever they are above 0.
+    """
+    xp = v.__array_namespace__()
+    error = xp.where(error < np.inf, error, 0)
+    return xp.where(abs(v) <= error, 0, v - error)
+
+
+@compiled
+def _settle(problem: Problem, v: Array, wanted: Array, iterations_left: Array, most: Array) -> Array:
+    """Sweep until no value changes, or all change alike where that favours no action.
+
+    Rounded backups are monotone, so from below they reach the same values whatever the first solve's tolerance was.
+    """
+    xp = v.__array_namespace__()
+    unit, sweeps = relative_error(problem), wanted * xp.minimum(iterations_left, most)
+
+    def one_round(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        before, done, _ = carry
+        after = _sweep(problem, before)
+        low, high = (after - before).min(), (after - before).max()
+        alike = _ends_evenly(problem) & (high - low <= unit * abs(after).min())
+        return after, done + 2 * PAIRS, alike | ((low == 0) & (high == 0))
+
+    start = v, xp.int32(0), xp.asarray(False)
+    return while_loop(lambda carry: (carry[1] + 2 * PAIRS <= sweeps) & ~carry[2], one_round, start)[0]
+
+
+def _sweep(problem: Problem, v: Array) -> Array:
+    if isinstance(v, jax.Array):
+        return sweep(problem, v, PAIRS)
+    for _ in range(2 * PAIRS):
+        v = backup(problem, v)
+    return v
+
+
+def _tied(problem: Problem, v: Array, unresolved: Array) -> Array:
+    """The best actions, each judged to the size of its own terms and of any baseline that still blurs `v`."""
+    sizes = compiled_action_values(problem._replace(reward=abs(problem.reward)), abs(v))
+    return _near_best(compiled_action_values(problem, v), sizes, unresolved, _resolution(problem))
+
+
+@compiled
+def _near_best(q: Array, sizes: Array, unresolved: Array, resolution: Array) -> Array:
+    slack = q.__array_namespace__().where(q > -np.inf, resolution * (sizes + unresolved) + UNDERFLOW, 0)
+    return q + slack >= best(q - slack)[:, None]

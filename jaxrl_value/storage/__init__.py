@@ -1,0 +1,1 @@
+"""Run folders: their ledger, results and checkpoints."""
