@@ -12,7 +12,7 @@ from jaxrl_value.agents.recipes import RECIPES
 from jaxrl_value.reports.statistics import iqm_interval
 
 FIRST_SEED, EPISODES = 1000, 100
-DEEP = [name for name, (kind, _) in RECIPES.items() if kind in (jv.DQN, jv.PQN) and "_no_" not in name]
+DEEP = [name for name, (kind, *_) in RECIPES.items() if kind in (jv.DQN, jv.PQN) and "_no_" not in name]
 
 # For each environment: its seeds, and the IQM that each agent must reach.
 TARGETS: dict[str, tuple[int, dict[str, float]]] = {

@@ -68,7 +68,7 @@ def cases(section: str) -> Iterator[Case]:
     pole, lake = jv.make_env("CartPole-v1"), jv.make_env("FrozenLake-v1")
     dqn = jv.DQN(network=jv.MLP((64, 64)), batch_size=64, num_envs=8)
     if section == "agents":
-        for name, (kind, _) in RECIPES.items():
+        for name, (kind, *_) in RECIPES.items():
             env, sizes = (
                 (pole, {"batch_size": 64} if kind is jv.DQN else {}) if kind in (jv.DQN, jv.PQN) else (lake, {})
             )

@@ -9,7 +9,15 @@ from typing import Any
 
 
 class InputError(ValueError):
-    """A mistake in what the caller gave us. The command line prints it without a traceback."""
+    """A mistake in what the caller gave us. The command line prints it without a traceback.
+
+    Example:
+        >>> try:
+        ...     jv.make_agent("dqm", jv.make_env("TwoCell"))
+        ... except jv.InputError as error:
+        ...     print(error)
+        Unknown agent 'dqm'. Did you mean 'dqn'?
+    """
 
 
 class NoEffect(InputError):

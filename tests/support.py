@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrl_value as jv
-from jaxrl_value.agents.base import AgentState, static
+from jaxrl_value.agents.base import AgentState
 from jaxrl_value.loop import core
 from jaxrl_value.parts.counters import Clock
 from jaxrl_value.parts.exploration import epsilon_greedy, sample_action
+from jaxrl_value.parts.node import static
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)

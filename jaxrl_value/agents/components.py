@@ -1,30 +1,19 @@
-"""The built-in components by name, and settings written as text: "1e5", "true", "(64, 64)", "Linear(1, 0.1, 0.5)"."""
+"""Settings written as text: "1e5", "true", "(64, 64)", "Linear(1, 0.1, 0.5)"."""
 
 import ast
 from typing import Any
 
+from jaxrl_value.agents.base import Agent
 from jaxrl_value.agents.optimizers import OPTIMIZERS, named_optimizer
 from jaxrl_value.errors import InputError, unknown
-from jaxrl_value.networks.heads import Head
-from jaxrl_value.networks.torsos import MLP, ConvNet, NatureCNN
-from jaxrl_value.parts.backups import Double, Greedy, Munchausen
-from jaxrl_value.parts.schedules import Linear, PerEpisode, PerVisit
-from jaxrl_value.parts.values import Categorical, Implicit, Quantile, Scalar
-from jaxrl_value.replay.ring import PrioritizedReplay, UniformReplay
+from jaxrl_value.parts.registry import BUILT_IN, OWN
 
-COMPONENTS: dict[str, type] = {
-    kind.__name__: kind
-    for slot in (
-        (MLP, ConvNet, NatureCNN, Head),
-        (Scalar, Categorical, Quantile, Implicit),
-        (Greedy, Double, Munchausen),
-        (UniformReplay, PrioritizedReplay),
-        (Linear, PerEpisode, PerVisit),
-    )
-    for kind in slot
-}
-_BY_LOWER = {name.lower(): kind for name, kind in COMPONENTS.items()}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def components() -> dict[str, type]:
+    """The registered classes that are no agents."""
+    return {name: kind for name, kind in (BUILT_IN | OWN).items() if not issubclass(kind, Agent)}
 
 
 def parse(text: str) -> Any:
@@ -39,21 +28,22 @@ def parse(text: str) -> Any:
 
 
 def _value(node: ast.expr) -> Any:
+    by_lower = {name.lower(): kind for name, kind in components().items()}
     if isinstance(node, ast.Tuple | ast.List):
         return tuple(map(_value, node.elts))
     if isinstance(node, ast.Name):
         word = node.id.lower()
-        return _BY_LOWER[word]() if word in _BY_LOWER else _WORDS.get(word, node.id)
+        return by_lower[word]() if word in by_lower else _WORDS.get(word, node.id)
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
         keywords = {str(keyword.arg): _value(keyword.value) for keyword in node.keywords}
         if node.func.id.lower() in OPTIMIZERS:
             if node.args:
                 raise InputError(f"{ast.unparse(node)} takes only keywords. Set the rate with learning_rate.")
             return named_optimizer(node.func.id.lower(), **keywords)
-        if node.func.id.lower() not in _BY_LOWER:
-            raise unknown("component", node.func.id, [*COMPONENTS, *OPTIMIZERS])
+        if node.func.id.lower() not in by_lower:
+            raise unknown("component", node.func.id, [*components(), *OPTIMIZERS])
         try:
-            return _BY_LOWER[node.func.id.lower()](*map(_value, node.args), **keywords)
+            return by_lower[node.func.id.lower()](*map(_value, node.args), **keywords)
         except TypeError as error:
             raise InputError(f"{ast.unparse(node)} is not valid: {error}.") from None
     value = ast.literal_eval(node)

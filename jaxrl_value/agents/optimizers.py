@@ -18,10 +18,10 @@ import optax
 from optax import contrib
 
 from jaxrl_value.backend.dataflow import depends
-from jaxrl_value.backend.trees import PyTree, is_key
+from jaxrl_value.backend.trees import PyTree, strongly_typed
 from jaxrl_value.errors import InputError, unknown
 from jaxrl_value.parts.precision import cast_like, has_low_precision, widened
-from jaxrl_value.parts.schedules import Progress, Schedule, value_at
+from jaxrl_value.parts.schedules import Progress, Scheduled, value_at
 
 Factory = Callable[..., optax.GradientTransformation]
 Loss = Callable[[PyTree], jax.Array]
@@ -79,19 +79,27 @@ def master_weights(state: optax.OptState, params: PyTree) -> PyTree:
     return state.weights if isinstance(state, MasterState) else params
 
 
+def following_params(state: optax.OptState, params: PyTree) -> optax.OptState:
+    """`state`, after something else has changed some of `params`."""
+    if not isinstance(state, MasterState):
+        return state
+    return state._replace(
+        weights=jax.tree.map(lambda w, p: jnp.where(w.astype(p.dtype) == p, w, p), state.weights, params)
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
     """A user's `optimizer` and `learning_rate` together."""
 
     factory: Factory
-    schedule: Schedule | float
+    schedule: Scheduled
 
     def init(self, params: PyTree) -> optax.OptState:
         """The first state. Raises InputError if no update could be made from it."""
         weights = widened(params)
         try:
-            state = self._at(self._peak(), weights).init(weights)
-            state = jax.tree.map(lambda x: x if is_key(x) else jnp.asarray(x, jax.typeof(x).dtype), state)
+            state = strongly_typed(self._at(self._peak(), weights).init(weights))
             state = MasterState(state, weights) if has_low_precision(params) else state
             jax.eval_shape(lambda: self.update(state, params, weights, Progress(), jnp.float32(0), _any_loss))
         except InputError:
@@ -135,8 +143,8 @@ class Optimizer:
 
     def _peak(self) -> jax.Array:
         """The schedule's highest rate, which after a warm-up is not its first."""
-        rates = jax.vmap(lambda fraction: value_at(self.schedule, Progress(fraction)))
-        return rates(np.linspace(0, 1, 101, dtype=np.float32)).max()
+        rates = jax.vmap(lambda fraction, updates: value_at(self.schedule, Progress(fraction, updates=updates)))
+        return rates(np.linspace(0, 1, 101, dtype=np.float32), np.geomspace(1, 1e8, 101).astype(np.int32) - 1).max()
 
     def _starts_from_rate(self, weights: PyTree) -> bool:
         return depends(lambda rate: self._at(rate, weights).init(weights), np.float32(1))
@@ -164,8 +172,14 @@ def ignores_rate(factory: Factory) -> bool:
 
 
 def finds_own_rate(factory: Factory) -> bool:
-    """Whether this is like Prodigy, whose rate multiplies its own estimate. At Adam's rates it stands still."""
-    kinds = contrib.ProdigyState, contrib.DAdaptAdamWState, contrib.DoGState, contrib.DoWGState
+    """Whether its rate multiplies an estimate of its own, as Prodigy's does. At Adam's rates it stands still."""
+    kinds = (
+        contrib.ProdigyState,
+        contrib.DAdaptAdamWState,
+        contrib.DoGState,
+        contrib.DoWGState,
+        optax.ScaleByAdaDeltaState,
+    )
     with contextlib.suppress(InputError):
         return not _is_listed(factory) and _holds(
             jax.eval_shape(lambda: Optimizer(factory, 1).init(_stand_in())), kinds

@@ -16,6 +16,7 @@ import numpy as np
 from jaxrl_value.backend.devices import is_plain, tuned_for_accelerator
 
 T = TypeVar("T")
+S = TypeVar("S")
 
 _BLOCK = 12
 # While the body of a `repeat` is traced: the leaves before and after each `in_place`, and its change.
@@ -61,34 +62,56 @@ def _turns(count: jax.Array, body: Callable[[jax.Array, jax.Array, T], T], carry
     return jax.lax.fori_loop(np.int32(0), last, lambda i, now: body(i, active(i, count), now), carry)
 
 
-def repeat(count: jax.Array, body: Callable[[jax.Array, T], T], carry: T, at_most: Any = None) -> T:
-    """`lax.fori_loop(0, count, body, carry)`, where `count` is no more than `at_most`, rounded up.
+def repeat(count: jax.Array, body: Callable[[jax.Array, T], tuple[T, S]], carry: T, at_most: Any = None) -> tuple[T, S]:
+    """`carry, numbers = body(i, carry)` for each i below `count`. Gives the last carry and the sums of the numbers.
 
-    JAX's own loop under `vmap` copies all of `carry` on every turn. This one copies neither what the body leaves alone
-    nor what it changes by `in_place` or `when`.
+    `count` is no more than `at_most`, rounded up. JAX's own loop under `vmap` copies all of `carry` on every turn. This
+    one copies neither what the body leaves alone nor what it changes by `in_place` or `when`.
     """
-    if is_plain():
-        return jax.lax.fori_loop(np.int32(0), jnp.asarray(count, jnp.int32), body, carry)
 
-    def turn(i: jax.Array, active: jax.Array, old: T) -> T:
+    def turn(i: jax.Array, active: jax.Array, old: T) -> tuple[T, S]:
         changes: list[Any] = []
         token = _CHANGES.set(changes)
         try:
-            new = body(i, old)
+            new, numbers = body(i, old)
         finally:
             _CHANGES.reset(token)
-        leaves, structure = jax.tree.flatten(old)
-        pairs = list(zip(leaves, jax.tree.leaves(new), strict=True))
-        changed = {(id(a), id(b)) for a, b in pairs if a is not b}
-        guarded: dict[tuple[int, int], jax.Array] = {}
-        for before, after, change in changes:
-            if changed.intersection(keys := list(zip(map(id, before), map(id, after), strict=True))):
-                guarded.update(zip(keys, jax.tree.leaves(change(active)), strict=True))
-        return jax.tree.unflatten(
-            structure, [guarded[id(a), id(b)] if (id(a), id(b)) in guarded else select(active, b, a) for a, b in pairs]
-        )
+        return (new if is_plain() else _if_active(active, new, old, changes)), numbers
 
-    return _turns(count, turn, carry, math.ceil(at_most) if _is_worth_fixing(at_most) else None)
+    def summing(i: jax.Array, active: jax.Array, before: tuple[T, S]) -> tuple[T, S]:
+        carry, numbers = traced(i, active, before[0])
+        return carry, select(active, jax.tree.map(jnp.add, before[1], numbers), before[1])
+
+    traced, zeros = _traced_once(turn, jnp.int32(0), jnp.bool_(True), carry)
+    if is_plain():
+        return jax.lax.fori_loop(
+            np.int32(0), jnp.int32(count), lambda i, x: summing(i, jnp.bool_(True), x), (carry, zeros)
+        )
+    return _turns(count, summing, (carry, zeros), math.ceil(at_most) if _is_worth_fixing(at_most) else None)
+
+
+def at_most_once(condition: jax.Array, body: Callable[[T], tuple[T, S]], carry: T) -> tuple[T, S]:
+    """`body(carry)` if `condition`, else `carry` and zeros."""
+    traced, zeros = _traced_once(body, carry)
+    return when(condition, lambda old: traced(old[0]), (carry, zeros))
+
+
+def _traced_once(body: Callable[..., Any], *arguments: Any) -> tuple[Callable[..., Any], Any]:
+    """`body`, and zeros like its second result. Finding those does not cost a trace of its own."""
+    traced = jax.jit(body, inline=True)
+    return traced, jax.tree.map(jnp.zeros_like, traced.eval_shape(*arguments)[1])
+
+
+def _if_active(active: jax.Array, new: T, old: T, changes: list[Any]) -> T:
+    """`select(active, new, old)`, by way of the recorded `changes` where they lead from the one to the other."""
+    changed = {(id(b), id(a)) for a, b in zip(*map(jax.tree.leaves, (new, old)), strict=True) if a is not b}
+    guarded: dict[tuple[int, int], jax.Array] = {}
+    for before, after, change in changes:
+        if changed.intersection(keys := list(zip(map(id, before), map(id, after), strict=True))):
+            guarded.update(zip(keys, jax.tree.leaves(change(active)), strict=True))
+    return jax.tree.map(
+        lambda a, b: guarded[key] if (key := (id(b), id(a))) in guarded else select(active, a, b), new, old
+    )
 
 
 def in_place(change: Callable[[Any], T], value: T) -> T:

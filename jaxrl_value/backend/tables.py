@@ -70,3 +70,15 @@ def _sum_and_count(values: jax.Array, segment: jax.Array, segments: int) -> tupl
     pairs = jnp.stack([values, jnp.ones_like(values)], -1)
     sums = jnp.zeros((lanes, segments, 2), values.dtype).at[lane, segment].add(pairs, **VALID).sum(0)
     return sums[:, 0], sums[:, 1]
+
+
+def take_rows(tree: Any, rows: jax.Array, axis: int = 0) -> Any:
+    """Those rows of each array, which are known to be in range."""
+    return jax.tree.map(lambda x: x.at[(slice(None),) * axis + (rows,)].get(**VALID), tree)
+
+
+def put_row(tree: Any, row: Any, index: jax.Array) -> Any:
+    """Each array with that row replaced."""
+    return jax.tree.map(
+        lambda x, new: jax.lax.dynamic_update_index_in_dim(x, jnp.asarray(new, x.dtype), index, 0), tree, row
+    )

@@ -20,13 +20,13 @@ def list_names(
     """List the agents and environments, or the fields of one agent."""
     import jaxrl_value as jv
     from jaxrl_value.agents.fields import all_fields
-    from jaxrl_value.agents.recipes import RECIPES
+    from jaxrl_value.agents.recipes import agent_names
     from jaxrl_value.envs import gymnax_envs
     from jaxrl_value.experiments.labels import label
     from jaxrl_value.mdp.catalog import MODELS
 
     if agent is None:
-        names = {"agents": list(RECIPES), "finite models": list(MODELS), "gymnax": gymnax_envs.discrete_names()}
+        names = {"agents": agent_names(), "finite models": list(MODELS), "gymnax": gymnax_envs.discrete_names()}
         blocks = (f"{kind}:\n{_wrapped(', '.join(members))}" for kind, members in names.items())
         print(json.dumps(names, indent=1) if as_json else "\n".join([*blocks, _OTHERS]))
         return

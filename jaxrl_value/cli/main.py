@@ -1,5 +1,6 @@
 """The `jaxrl-value` command. Modules here import JAX only inside a command, so that --help is quick."""
 
+import importlib
 import os
 import sys
 import warnings
@@ -29,8 +30,19 @@ def _show_version(asked: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    modules: Annotated[
+        list[str] | None,
+        typer.Option("--import", metavar="MODULE", help="Import your module first, for what it registers."),
+    ] = None,
 ) -> None:
     """Value-based reinforcement learning in JAX."""
+    for name in modules or ():
+        file = Path(name).resolve()
+        sys.path.append(str(file.parent))
+        try:
+            importlib.import_module(file.stem if file.suffix == ".py" else name)
+        except ModuleNotFoundError as error:
+            raise InputError(f"--import {name}: {error}.") from None
 
 
 def _configure() -> None:

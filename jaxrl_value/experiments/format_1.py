@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl_value.agents.base import Agent
 from jaxrl_value.agents.fields import all_fields
-from jaxrl_value.agents.recipes import RECIPES, from_presets, read_presets
+from jaxrl_value.agents.recipes import RECIPES, from_presets, read_presets, recipe_of
 from jaxrl_value.envs import atari
 from jaxrl_value.envs.base import Env
 from jaxrl_value.envs.gymnax_tasks import DERIVED
@@ -39,16 +39,28 @@ def env_of_format_1(source: Any, options: dict[str, Any]) -> Env:
 def agent_of_format_1(agent: Agent, env: Env | None, stored: Any) -> Agent:
     """What the call that made `agent` made then, if that is the `stored` agent; else `agent`."""
     candidates = [agent]
-    if env and isinstance(agent.name, str) and agent.name in RECIPES and type(agent) is RECIPES[agent.name][0]:
+    if env and isinstance(agent.name, str) and agent.name in RECIPES and type(agent) is RECIPES[agent.name].kind:
         candidates += _by_old_presets(agent, env)
+        if getattr(agent, "target_rate", 1) < 1 and (period := stored.get("fields", {}).get("target_period")):
+            candidates += [x.replace(target_period=period) for x in candidates if x.target_period == 1]  # type: ignore[attr-defined]
     for candidate in list(candidates):
         if isinstance(value := getattr(candidate, "value", None), Categorical):
             ends = {name: end for name, end in (("low", -10.0), ("high", 10.0)) if getattr(value, name) is None}
             candidates.append(candidate.replace(value=value.replace(**ends)))
-    then = next((candidate for candidate in candidates if encode(candidate) == stored), agent)
+    then = next((candidate for candidate in candidates if described(candidate, stored) == stored), agent)
     if changed := [name for name, x in fields_of(then).items() if encode(x) != encode(getattr(agent, name))]:
         _warn(f"the {', '.join(changed)} that version 0.1.0 chose")
     return then
+
+
+def described(agent: Agent, stored: Any) -> Any:
+    """`encode(agent)`, without the fields that came after the `stored` description and hold their defaults."""
+    data = encode(agent)
+    now, then = (x.get("fields") or (x.get("holds") or {}).get("dict", {}) for x in (data, stored))
+    for field in dataclasses.fields(agent):
+        if field.name in now.keys() - then.keys() and encode(getattr(agent, field.name)) == encode(field.default):
+            del now[field.name]
+    return data
 
 
 def _by_old_presets(agent: Agent, env: Env) -> list[Agent]:
@@ -58,11 +70,13 @@ def _by_old_presets(agent: Agent, env: Env) -> list[Agent]:
     is_image = len(env.spec.leaves) == 1 and (len(shape) in (2, 3) or (len(shape) > 3 and sorted(shape)[-2] >= 36))
     spec = dataclasses.replace(env.spec, channels=others if is_image else None, legacy_inputs=True)
     name, mine = HOST_PREFIX + env.name, all_fields(agent)
-    given: dict[str, Any] = {}
+    given: dict[str, Any] = {"name": agent.name}
     try:
         for field, value in mine.items():
             usual = all_fields(
-                from_presets(read_presets("jaxrl_value.agents", "presets.toml"), agent.name, env.name, env.spec, given)
+                from_presets(
+                    read_presets("jaxrl_value.agents", "presets.toml"), recipe_of(agent.name), env.name, env.spec, given
+                )
             )
             if type(value) is not type(usual.get(field)) or (
                 not fields_of(value) and encode(value) != encode(usual[field])
@@ -70,7 +84,11 @@ def _by_old_presets(agent: Agent, env: Env) -> list[Agent]:
                 given[field] = value
         return [
             from_presets(
-                read_presets("jaxrl_value.experiments", "presets_format_1.toml"), agent.name, name, spec, given
+                read_presets("jaxrl_value.experiments", "presets_format_1.toml"),
+                recipe_of(agent.name),
+                name,
+                spec,
+                given,
             )
         ]
     except InputError:

@@ -15,7 +15,6 @@ from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_value.agents.base import Agent
@@ -28,7 +27,7 @@ from jaxrl_value.envs.host import HostEnv
 from jaxrl_value.experiments import fingerprints, probes
 from jaxrl_value.parts.archive import encode, is_listed
 from jaxrl_value.parts.node import fields_of
-from jaxrl_value.parts.transition import Spec, Transition
+from jaxrl_value.parts.transition import Spec
 
 Identity = dict[str, Any]
 FROM_SPEC = "agent.code", "agent.raw_integers", "agent.channel_axes"  # what an agent's fields alone do not give
@@ -38,7 +37,7 @@ def of_fields(agent: Agent) -> Identity:
     return dict(_fields("agent", agent))
 
 
-def has_own_parts(agent: Agent) -> bool:
+def has_own_parts(agent: Any) -> bool:
     return any(True for _ in _own_parts(agent))
 
 
@@ -90,13 +89,11 @@ def agent_code(agent: Agent, spec: Spec) -> Identity | None:
         return None
 
     def life(agent: Agent) -> Any:
-        key, obs, flags = jax.random.key(0), spec.zeros(agent.num_envs), jnp.zeros(agent.num_envs, bool)
-        mask = jnp.ones((agent.num_envs, spec.num_actions), bool) if spec.masked else None
+        key, step = jax.random.key(0), spec.blank(agent.num_envs)
         state = agent.init(key, spec)
-        action = agent.act(state, key, obs, mask)
-        step = Transition(obs, action, flags.astype(jnp.float32), obs, flags, flags, mask, mask)
-        state, info = agent.update(state, key, step)
-        return state, info, agent.policy(state).values(obs)
+        state, info = agent.update(state, key, step._replace(action=agent.act(state, key, step.obs, step.mask)))
+        policy = agent.policy(state)
+        return state, info, agent.report(state), policy.recur(policy.initial_carry(agent.num_envs), step.obs)
 
     return _evidence([_without_numbers(part) for part in own], life, as_traced(agent))
 
@@ -195,12 +192,17 @@ def _libraries() -> str:
 def _fields(name: str, value: Any, usual: bool = False) -> Iterator[tuple[str, Any]]:
     """`usual` says that `value` is its field's default."""
     fields = fields_of(value)
-    entry = (type(value).__name__ if is_listed(value) else "own") if dataclasses.is_dataclass(value) else _plain(value)
+    entry: Any
+    if dataclasses.is_dataclass(value):
+        entry, defaults = (
+            type(value).__name__ if is_listed(value) else "own",
+            {f.name: f.default for f in dataclasses.fields(value)},
+        )
+    else:
+        entry, defaults = list(fields) or _plain(value), {}
     yield name, {"default": entry} if usual else entry
-    for field in dataclasses.fields(value) if fields else ():
-        if field.name in fields:
-            inner = fields[field.name]
-            yield from _fields(f"{name}.{field.name}", inner, usual or _equal(inner, field.default))
+    for field, inner in fields.items():
+        yield from _fields(f"{name}.{field}", inner, usual or _equal(inner, defaults.get(field, dataclasses.MISSING)))
 
 
 def _equal(value: Any, default: Any) -> bool:

@@ -19,6 +19,7 @@ from jaxrl_value.parts.spaces import is_traced
 from jaxrl_value.parts.transition import Spec, Transition
 
 _KEYS_PER_STEP = 4
+_OWN_METRICS = "steps", "episodes", "episode_return", "episode_length", "greedy_return", "seconds", "seed", "diverged"
 
 
 class MetricSums(struct.PyTreeNode):
@@ -30,14 +31,27 @@ class MetricSums(struct.PyTreeNode):
     info: Info
 
     def add(self, returns: jax.Array, info: Info) -> "MetricSums":
-        def weighted(name: str) -> jax.Array:
-            return info["updates"] * (1 if name == "updates" else jnp.where(info["updates"] > 0, info[name], 0))
-
-        return self.replace(returns=self.returns + returns, info={k: x + weighted(k) for k, x in self.info.items()})
+        count = info.get("updates", 1)
+        terms = {
+            name: count * (1 if name == "updates" else jnp.where(count > 0, jnp.mean(x), 0)) for name, x in info.items()
+        }
+        return self.replace(
+            returns=self.returns + returns, info={k: x + jnp.float32(terms[k]) for k, x in self.info.items()}
+        )
 
 
 class TrainState(struct.PyTreeNode):
-    """All that a run carries from step to step."""
+    """All that a run carries from step to step.
+
+    Attributes:
+        agent: The agent's own state.
+        timestep: Where the envs stand; `timestep.obs` is what the agent sees next.
+
+    Example:
+        >>> state = jv.init(jv.QLearning(), jv.make_env("FrozenLake-v1"), jax.random.key(0))
+        >>> state.agent.q.shape
+        (16, 4)
+    """
 
     agent: Any
     timestep: TimeStep
@@ -58,7 +72,11 @@ def begin(agent: Agent, spec: Spec, key: jax.Array, timestep: TimeStep) -> Train
     for_agent, for_stream = split(key)
     state = agent.init(for_agent, spec)
     count, zeros = jnp.zeros(agent.num_envs, jnp.int32), jnp.zeros(agent.num_envs, jnp.float32)
-    info = dict.fromkeys(agent.logs, jnp.float32(0))
+    info = dict.fromkeys(
+        jax.eval_shape(lambda: agent.update(state, key, spec.blank(agent.num_envs))[1]), jnp.float32(0)
+    )
+    if taken := info.keys() & {*_OWN_METRICS, *jax.eval_shape(agent.report, state)} - {"updates"}:
+        raise InputError(f"There is a metric called {min(taken)!r} already. Give yours another name.")
     return TrainState(
         state,
         timestep,
@@ -100,8 +118,11 @@ def check_states(env: Env, state: TrainState) -> None:
         raise InputError(env.stray_message(stray[stray != 0][0]))
 
 
-def abandon_episodes(state: TrainState, timestep: TimeStep) -> TrainState:
+def abandon_episodes(agent: Agent, spec: Spec, state: TrainState, timestep: TimeStep) -> TrainState:
     """Go on from new episodes at `timestep`. The unfinished ones count in no metric."""
+    if jax.tree.leaves(state.agent.carry):
+        carry = jax.tree.map(jnp.copy, agent.initial_carry(state.key(3), spec))
+        state = state.replace(agent=state.agent.replace(carry=carry))
     sums = state.sums.replace(steps_before=state.sums.steps_before - state.elapsed.sum(-1, dtype=jnp.float32))
     return state.replace(
         timestep=timestep, elapsed=0 * state.elapsed, episode_return=jnp.zeros_like(state.episode_return), sums=sums
@@ -121,12 +142,13 @@ def take_metrics(agent: Agent, state: TrainState) -> tuple[TrainState, Info]:
     clock, sums = state.agent.clock, state.sums
     episodes, running = (clock.episodes - sums.since.episodes).value, state.elapsed.sum(dtype=jnp.float32)
     finished_steps = (clock.steps - sums.since.steps).value + sums.steps_before - running
+    count = sums.info.get("updates", (clock.steps - sums.since.steps).value / agent.num_envs)
     metrics = {
         "steps": clock.steps.value,
         "episodes": episodes,
         "episode_return": jnp.where(episodes > 0, sums.returns.sum() / episodes, jnp.nan),
         "episode_length": jnp.where(episodes > 0, finished_steps / episodes, jnp.nan),
-        **{name: total / sums.info["updates"] for name, total in sums.info.items() if name != "updates"},
+        **{name: total / count for name, total in sums.info.items() if name != "updates"},
         **agent.report(state.agent),
     }
     returns, info = jax.tree.map(jnp.zeros_like, (sums.returns, sums.info))
@@ -145,7 +167,16 @@ def check_pair(call: str, agent: Agent, env: Env) -> None:
 
 
 def init(agent: Agent, env: Env, key: jax.Array) -> TrainState:
-    """The state of a run before its first step."""
+    """The state of a run before its first step.
+
+    Args:
+        agent: Any agent.
+        env: A JAX environment, from `make_env`.
+        key: A random key, such as `jax.random.key(0)`.
+
+    Example:
+        >>> state = jv.init(jv.QLearning(), jv.make_env("FrozenLake-v1"), jax.random.key(0))
+    """
     check_pair("init", agent, env)
     if isinstance(key, int):
         raise InputError(f"init takes a random key, such as jax.random.key({key}), not a seed.")
@@ -156,13 +187,26 @@ def init(agent: Agent, env: Env, key: jax.Array) -> TrainState:
 def train_step(agent: Agent, env: Env, state: TrainState, steps: int = 1) -> tuple[TrainState, Info]:
     """Take `steps` steps of each of the agent's envs, in one `lax.scan`, and learn from them.
 
-    Returns the new state and these metrics, as scalars:
+    Args:
+        agent: The one that `state` was made for. Its numbers may differ, and may be traced.
+        env: Likewise.
+        state: From `init`, or from the last call.
+        steps: How many; it may be traced.
+
+    Returns:
+        The new state, and as scalars these metrics and any of your own.
         steps: Environment steps so far, as a float; `int(state.agent.clock.steps)` is exact.
         episodes: How many ended in this call.
         episode_return, episode_length: Their means; NaN if none did.
         epsilon: Its present value.
         loss, updates: For a deep agent, this call's mean loss (NaN without an update), and the updates so far.
-        clipped: For DQN, the share of targets outside a `Categorical` value's range.
+        clipped: The share of targets outside a `Categorical` value's range.
+
+    Example:
+        >>> agent, env = jv.QLearning(), jv.make_env("FrozenLake-v1")
+        >>> state, metrics = jv.train_step(agent, env, jv.init(agent, env, jax.random.key(0)), steps=100)
+        >>> int(metrics["steps"])
+        100
     """
     check_pair("train_step", agent, env)
     if not isinstance(state, TrainState):

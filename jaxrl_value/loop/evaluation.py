@@ -14,7 +14,6 @@ from jaxrl_value.envs.base import Env, TimeStep
 from jaxrl_value.envs.host import HostEnv
 from jaxrl_value.errors import InputError, check_count
 from jaxrl_value.networks.policies import Policy, TablePolicy
-from jaxrl_value.parts.exploration import greedy_action
 from jaxrl_value.parts.transition import Transition
 
 LONGEST = 100_000  # steps, where an environment has no time limit
@@ -29,10 +28,22 @@ class Played(NamedTuple):
     steps: jax.Array  # of the longest
 
 
-def evaluate(policy: Policy, env: Env, key: jax.Array, episodes: int = 32, num_envs: int = HOST_ENVS) -> Any:
+def evaluate(
+    policy: Policy, env: Env, key: jax.Array, episodes: int = 32, num_envs: int = HOST_ENVS
+) -> jax.Array | np.ndarray:
     """The undiscounted returns of `episodes` greedy episodes. With a JAX environment this works under jit and vmap.
 
-    Of a host environment, at most `num_envs` instances are open at once.
+    Args:
+        policy: As from `agent.policy(state.agent)` or `runs[0].policy`.
+        env: From `make_env`.
+        key: A random key.
+        episodes: How many.
+        num_envs: The most instances of a host environment that are open at once.
+
+    Example:
+        >>> agent, env, key = jv.QLearning(), jv.make_env("FrozenLake-v1"), jax.random.key(0)
+        >>> jv.evaluate(agent.policy(agent.init(key, env.spec)), env, key, episodes=4).shape
+        (4,)
     """
     if not isinstance(policy, Policy) or not isinstance(env, Env):
         raise InputError("evaluate takes a policy, such as agent.policy(state.agent), and an environment.")
@@ -78,23 +89,23 @@ def _check_suits(policy: Policy, env: Env) -> None:
 
 @jax.jit
 def play(policy: Policy, env: Env, key: jax.Array, timestep: TimeStep, horizon: jax.Array) -> Played:
-    def unfinished(carry: Any) -> jax.Array:
-        time, _, alive, _ = carry
+    def unfinished(now: Any) -> jax.Array:
+        time, _, _, alive, _ = now
         return alive.any() & (time < horizon)
 
-    def step(carry: Any) -> Any:
-        time, timestep, alive, episode_return = carry
-        action = greedy_action(policy.values(timestep.obs), timestep.mask)
+    def step(now: Any) -> Any:
+        time, timestep, carry, alive, episode_return = now
+        action, carry = policy.act(carry, timestep.obs, timestep.mask)
         after, reward, terminated, truncated, _, following = env.step(fold_in(key, time), timestep, action)
         reward = env.spec.guard(Transition(timestep.obs, action, reward, after.obs, terminated, truncated)).reward
-        return (
-            time + 1,
-            following or after,
-            alive & ~terminated & ~truncated,
+        carry, episode_return = (
+            carry and carry._replace(last_reward=reward),
             episode_return + jnp.where(alive, reward, 0),
         )
+        return time + 1, following or after, carry, alive & ~terminated & ~truncated, episode_return
 
     episodes = len(jax.tree.leaves(timestep.obs)[0])
-    start = jnp.int32(0), timestep, jnp.ones(episodes, bool), jnp.zeros(episodes, jnp.float32)
-    time, _, alive, episode_return = jax.lax.while_loop(unfinished, step, start)
+    carry = policy.initial_carry(episodes)
+    start = jnp.int32(0), timestep, carry, jnp.ones(episodes, bool), jnp.zeros(episodes, jnp.float32)
+    time, _, _, alive, episode_return = jax.lax.while_loop(unfinished, step, start)
     return Played(episode_return, alive & (env.spec.max_steps is None), time)

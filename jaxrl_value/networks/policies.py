@@ -10,47 +10,93 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxrl_value.backend.control_flow import select
 from jaxrl_value.backend.trees import PyTree, is_key
 from jaxrl_value.errors import InputError
-from jaxrl_value.networks.heads import QNetwork
-from jaxrl_value.networks.scaling import Moments
 from jaxrl_value.parts import archive, observations
 from jaxrl_value.parts.exploration import greedy_action
 from jaxrl_value.parts.node import Node
-from jaxrl_value.parts.spaces import Discrete, Spaces, as_array, is_traced, paths_of
-from jaxrl_value.parts.values import Value
+from jaxrl_value.parts.spaces import Discrete, Spaces, as_array, is_traced
+from jaxrl_value.parts.transition import Carry
+
+HAS_MEMORY = (
+    "This policy has memory, so one observation does not tell its action or its values. Play it step by step: "
+    "action, carry = policy.step(carry, obs, reward), with carry=None at the start of each episode."
+)
 
 
 class Policy(Node, eq=False):
-    """Takes its environment's own observations, one or a batch, and gives that environment's own greedy actions."""
+    """Takes its environment's own observations, one or a batch, and gives that environment's own greedy actions.
+
+    A subclass defines `q_values`. One with memory defines `initial_hidden` and `recur` instead.
+
+    Args:
+        spaces: The environment's `spec.spaces`. Without them, observations and actions are as agents know them.
+
+    Example:
+        >>> env, agent = jv.make_env("FrozenLake-v1"), jv.QLearning()
+        >>> policy = agent.policy(agent.init(jax.random.key(0), env.spec))
+        >>> int(policy(3)), policy.q_values([3, 4]).shape
+        (0, (2, 4))
+    """
 
     spaces: Spaces | None = struct.field(pytree_node=False, default=None, kw_only=True)
 
     def q_values(self, obs: PyTree) -> jax.Array:
         """Action values [..., actions], in units of reward. Those of illegal actions mean nothing."""
-        raise NotImplementedError
+        raise InputError(HAS_MEMORY) if self.has_memory else NotImplementedError
 
     def __call__(self, obs: PyTree, mask: Any = None) -> Any:
         """The greedy action, in NumPy outside a trace. `mask` is True for the legal actions, or just True for all.
 
         A trace cannot raise an error, so there an impossible observation gives an action below the first.
         """
-        q, (encoded, possible) = self.q_values(obs), self.read(obs)
+        return self._choose(self.q_values(obs), *self.read(obs), mask)[0]
+
+    def step(
+        self, carry: Carry | None, obs: PyTree, reward: Any = None, mask: Any = None, first: Any = False
+    ) -> tuple[Any, Carry | None]:
+        """The greedy action and the next carry. This is how a policy with memory plays, and it works for any other.
+
+        Args:
+            carry: None at an episode's start, and then what the last call gave.
+            obs: One observation or a batch.
+            reward: What the last action paid. It is needed if the memory has `last_reward`.
+            mask: As for a call.
+            first: In a batch, True where a new episode has begun.
+        """
+        if not self.has_memory:
+            return self(obs, mask), None
+        encoded, possible = self.read(obs)
+        if carry is not None and reward is None and self.needs_reward:
+            raise InputError("This policy's memory takes the last reward. Pass it: policy.step(carry, obs, reward).")
+        blank = self.initial_carry(*self.batch_shape(encoded))
+        assert blank is not None
+        if carry is not None:
+            if not isinstance(carry, Carry) or carry.last_action.shape != blank.last_action.shape:
+                raise InputError("carry must be None, or what policy.step last gave for a batch of the same shape.")
+            carry = carry._replace(last_reward=blank.last_reward + jnp.float32(0 if reward is None else reward))
+        q, hidden = _recur(self, blank, carry, encoded, as_array(first))
+        action, number = self._choose(q, encoded, possible, mask)
+        return action, Carry(hidden, number, blank.last_reward)
+
+    def _choose(self, q: jax.Array, encoded: PyTree, possible: Any, mask: Any) -> tuple[Any, jax.Array]:
+        """The environment's own action, and its number."""
         actions = self.spaces.action if self.spaces else Discrete.of(q.shape[-1])
         if mask is None and self.spaces:
             mask = self.spaces.mask_in(encoded)
         mask = None if mask is None or mask is True else actions.mask(mask, q.shape[:-1])
-        action = actions.value(as_array(_greedy(q, mask)))
+        action = actions.value(as_array(number := _greedy(q, mask)))
         if isinstance(possible, jax.core.Tracer):
             action = jax.tree.map(lambda x: jnp.where(possible.T, x.T, min(actions.starts) - 1).T, action)
-        return jax.tree.map(lambda x: x[()], action)
+        return jax.tree.map(lambda x: x[()], action), number
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the policy to a file, for `jv.load_policy`."""
         if is_traced(self):
             raise InputError("A policy cannot be saved under a trace. Return it from your function first.")
         stored, file = storable(self), Path(path).expanduser()
-        if isinstance(stored, TablePolicy | NetworkPolicy) and stored.is_batch:
+        if self.is_batch:
             raise InputError("This holds the policies of several runs. Take one: jax.tree.map(lambda x: x[0], policy).")
         if file.is_dir():
             raise InputError(f"{file} is a folder. Name a file, such as {file / 'policy.npz'}.")
@@ -65,11 +111,55 @@ class Policy(Node, eq=False):
         """The action values of observations as agents get them."""
         return self.q_values(encoded)
 
+    def initial_hidden(self) -> PyTree:
+        """One episode's hidden state at its start; None without memory."""
+        return None
+
+    def recur(self, carry: Carry | None, encoded: PyTree) -> tuple[jax.Array, PyTree]:
+        """The action values and the next hidden state, for a batch of observations as agents get them."""
+        return self.values(encoded), None
+
+    def initial_carry(self, *batch: int) -> Carry | None:
+        """What None stands for in `step`, for a loop whose carry must keep its shapes."""
+        if not self.has_memory:
+            return None
+        hidden = jax.tree.map(lambda x: jnp.broadcast_to(x, batch + jnp.shape(x)), self.initial_hidden())
+        return Carry(hidden, jnp.full(batch, -1, jnp.int32), jnp.zeros(batch, jnp.float32))
+
+    def act(self, carry: Carry | None, encoded: PyTree, mask: jax.Array | None) -> tuple[jax.Array, Carry | None]:
+        """`step` in the agents' terms. The caller puts the reward into the carry."""
+        q, hidden = self.recur(carry, encoded)
+        action = greedy_action(q, mask)
+        return action, carry and carry._replace(hidden=hidden, last_action=action)
+
+    def batch_shape(self, encoded: PyTree) -> tuple[int, ...]:
+        """The axes in front of one observation's own. Without knowing those, there is taken to be one."""
+        is_index = self.spaces and self.spaces.paths == ((),) and self.spaces.num_states
+        return np.shape(encoded) if is_index else np.shape(jax.tree.leaves(encoded)[0])[:1]
+
+    @property
+    def has_memory(self) -> bool:
+        return type(self).initial_hidden is not Policy.initial_hidden
+
+    @property
+    def needs_reward(self) -> bool:
+        return False
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether this is known to hold the policies of several runs."""
+        return False
+
+    def without_torso(self) -> "Policy":
+        return self
+
 
 class LearnedPolicy(Policy, eq=False):
     """The policy of an agent, which knows observations only in their encoded form."""
 
     def q_values(self, obs: PyTree) -> jax.Array:
+        if self.has_memory:
+            raise InputError(HAS_MEMORY)
         return _values(self, *self.read(obs))
 
 
@@ -88,56 +178,31 @@ class TablePolicy(LearnedPolicy, eq=False):
         return jnp.asarray(self.table)[self.spaces.index(encoded) if self.spaces else encoded]
 
 
-class NetworkPolicy(LearnedPolicy, eq=False):
-    params: PyTree
-    value: Value
-    unit: jax.Array  # the reward that one unit of the network's output stands for
-    inputs: Moments | None
-    network: QNetwork = struct.field(pytree_node=False)
-    shapes: tuple[tuple[int, ...], ...] = struct.field(pytree_node=False)  # of one observation's arrays
-    dtypes: tuple[str, ...] = struct.field(pytree_node=False)
-    normalize_returns: bool | None = struct.field(pytree_node=False, default=None)  # None in format 1
-
-    @property
-    def is_batch(self) -> bool:
-        return np.ndim(self.unit) > 0
-
-    def read(self, obs: PyTree) -> tuple[PyTree, Any]:
-        is_list = isinstance(obs, list) or (isinstance(obs, tuple) and len(obs) > 1)
-        obs, possible = super().read(as_array(obs) if is_list and not self.spaces and len(self.shapes) == 1 else obs)
-        leaves, structure = jax.tree.flatten(obs)
-        self._batch(leaves)
-        parts = zip(map(as_array, leaves), self.dtypes, paths_of(obs), strict=True)
-        return jax.tree.unflatten(structure, [observations.exactly(*part) for part in parts]), possible
-
-    def values(self, encoded: PyTree) -> jax.Array:
-        leaves, structure = jax.tree.flatten(encoded)
-        batch = self._batch(leaves)
-        rows = [jnp.asarray(x, d).reshape(-1, *s) for x, s, d in zip(leaves, self.shapes, self.dtypes, strict=True)]
-        obs = jax.tree.unflatten(structure, rows if self.inputs is None else self.inputs.standardize(rows))
-        prediction = self.network.apply(self.params, obs, None, self.value.fractions(None))
-        return (self.value.mean(prediction) * self.unit).reshape(*batch, self.network.num_actions)  # type: ignore[arg-type]
-
-    def _batch(self, leaves: list[Any]) -> tuple[int, ...]:
-        given = [np.shape(x) for x in leaves]
-        batch = given[0][: len(given[0]) - len(self.shapes[0])]
-        if given != [batch + shape for shape in self.shapes]:
-            raise InputError(f"This policy takes observations of shape {list(self.shapes)}, not {given}.")
-        return batch
-
-
 class OwnPolicy(Policy, eq=False):
     """The arrays of a policy that is partly a user's own, as a file holds them. Its agent can rebuild it."""
 
     arrays: tuple[Any, ...]
     paths: tuple[str, ...] = struct.field(pytree_node=False)
     kind: str = struct.field(pytree_node=False)
+    template: str = struct.field(pytree_node=False, default="null")  # the policy as JSON, with 0 for each array
 
     @classmethod
     def of(cls, policy: Policy) -> "OwnPolicy":
-        own = policy.value if type(policy) is NetworkPolicy else policy
+        own = getattr(policy, "value", policy) if archive.is_built_in(policy) else policy
+        has_keys = any(map(is_key, jax.tree.leaves(policy)))
+        template = json.dumps(None if has_keys else archive.encode(jax.tree.map(lambda _: 0, policy)))
         arrays = tuple(np.asarray(jax.random.key_data(x) if is_key(x) else x) for x in jax.tree.leaves(policy))
-        return cls(arrays, _paths(policy), "network" if archive.is_listed(own) else type(own).__name__)
+        return cls(arrays, _paths(policy), "network" if archive.is_listed(own) else type(own).__name__, template)
+
+    def by_registry(self) -> Policy:
+        """The policy itself, if its classes have been registered."""
+        like = archive.decode(json.loads(self.template))
+        if not isinstance(like, Policy) or archive.has_foreign(like) or _paths(like) != self.paths:
+            return self
+        return jax.tree.unflatten(jax.tree.structure(like), self.arrays)
+
+    def initial_hidden(self) -> PyTree:
+        raise InputError(archive.NEEDS_CODE.format(self.kind))
 
     def q_values(self, obs: PyTree) -> jax.Array:
         raise InputError(archive.NEEDS_CODE.format(self.kind))
@@ -155,9 +220,9 @@ class OwnPolicy(Policy, eq=False):
 
 def storable(policy: Policy) -> Policy:
     """`policy` if a file gives it back as it is, a user's network aside, and else its arrays."""
-    plain = policy.replace(network=policy.network.clone(torso=None)) if type(policy) is NetworkPolicy else policy
+    plain = policy.without_torso() if archive.is_built_in(policy) else policy
     arrays: list[np.ndarray] = []
-    again = archive.decode(json.loads(json.dumps(archive.encode(plain, arrays))), arrays)
+    again = archive.decode(json.loads(json.dumps(archive.encode(plain, arrays))), arrays, {})
     if type(again) is type(plain) and len({jax.tree.structure(again), jax.tree.structure(plain)}) == 1:
         return policy
     return OwnPolicy.of(policy)
@@ -165,6 +230,14 @@ def storable(policy: Policy) -> Policy:
 
 def _paths(tree: PyTree) -> tuple[str, ...]:
     return tuple(jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree))
+
+
+@jax.jit
+def _recur(policy: Policy, blank: Carry, carry: Carry | None, encoded: PyTree, first: jax.Array) -> Any:
+    batch = blank.last_action.shape
+    carry = blank if carry is None else select(jnp.broadcast_to(first, batch).astype(bool), blank, carry)
+    flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(batch) :]), (carry, encoded))
+    return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), policy.recur(*flat))
 
 
 @jax.jit

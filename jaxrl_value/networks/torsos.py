@@ -1,7 +1,6 @@
 """Torsos: networks from a batch of observations to a batch of features. Any flax.linen module can be one."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from jaxrl_value.backend.dense import Dense, feature_axis, transposed, turned
 from jaxrl_value.backend.trees import PyTree
 from jaxrl_value.errors import InputError, check_count, check_flag
 from jaxrl_value.parts.images import plain_channel_axes
+from jaxrl_value.parts.registry import register
 
 
 def widths(sizes: Any) -> Any:
@@ -61,25 +61,36 @@ class Torso(nn.Module):
         return x
 
 
+@register
 class MLP(Torso):
-    """Dense layers. The parts of a dict or tuple observation are flattened and joined; uint8 is scaled to [0, 1]."""
+    """Dense layers. The parts of a dict or tuple observation are flattened and joined; uint8 is scaled to [0, 1].
+
+    Args:
+        hidden: The layers' sizes. Each is followed by ReLU.
+        layer_norm: Whether LayerNorm comes before each ReLU.
+
+    Example:
+        >>> agent = jv.DQN(network=jv.MLP((64, 64), layer_norm=True))
+    """
 
     @nn.compact
     def __call__(self, obs: PyTree) -> jax.Array:
-        x, axis = jnp.concatenate([_as_float(x).reshape(len(x), -1) for x in jax.tree.leaves(obs)], -1), self.axis(obs)
+        x = jnp.concatenate([_as_float(x).reshape(len(x), -1) for x in jax.tree.leaves(obs)], -1)
+        axis = feature_axis(len(x), x.shape[1], self.hidden)
         return turned(self._dense(x if axis else transposed(x), functools.partial(Dense, axis=axis), axis), axis)
 
-    @nn.nowrap
-    def axis(self, obs: PyTree) -> int:
-        """The axis on which the features lie in memory. A head is quickest if it keeps them there."""
-        leaves = jax.tree.leaves(obs)
-        return feature_axis(len(leaves[0]), sum(math.prod(x.shape[1:]) for x in leaves), self.hidden)
 
-
+@register
 class ConvNet(Torso):
     """Unpadded convolutions, then dense layers. The defaults are the usual MinAtar network.
 
-    Each of `convolutions` is (channels, kernel size, stride).
+    Args:
+        hidden: The dense layers' sizes.
+        layer_norm: Whether LayerNorm comes before each ReLU.
+        convolutions: For each, (channels, kernel size, stride).
+
+    Example:
+        >>> agent = jv.DQN(network=jv.ConvNet((64,), convolutions=[(16, 3, 1), (32, 3, 2)]))
     """
 
     hidden: Sequence[int] = (128,)
@@ -106,8 +117,16 @@ class ConvNet(Torso):
         return self._dense(features, nn.Dense)  # these lie transposed already, which suits the usual gradient
 
 
+@register
 class NatureCNN(ConvNet):
-    """The Atari network of Mnih et al. (2015)."""
+    """The Atari network of Mnih et al. (2015).
+
+    Args:
+        hidden, layer_norm, convolutions: As in `ConvNet`, with that paper's sizes.
+
+    Example:
+        >>> agent = jv.PQN(network=jv.NatureCNN(layer_norm=True))
+    """
 
     hidden: Sequence[int] = (512,)
     layer_norm: bool = False

@@ -22,12 +22,14 @@ import numpy as np
 from jaxrl_value.backend.trees import is_key
 from jaxrl_value.errors import InputError
 from jaxrl_value.parts.node import fields_of
+from jaxrl_value.parts.registry import BUILT_IN, OWN
 
 FORMAT = 2
 _READING = threading.Lock()  # NumPy parses headers with `ast`, which in early Python 3.11 can fail across threads
 NEEDS_CODE = (
-    "This needs your own {}, and files hold no code. Pass it: jv.load(folder, agent=..., env=...), "
-    "jv.load_policy(file, network=...) for a network alone, or jv.load_policy(file, agent=..., env=...)."
+    "This needs your own {}, and files hold no code. Decorate its class with jv.register, or pass it: "
+    "jv.load(folder, agent=..., env=...), jv.load_policy(file, network=...) for a network alone, or "
+    "jv.load_policy(file, agent=..., env=...)."
 )
 
 
@@ -38,7 +40,7 @@ class Form(NamedTuple):
     read: Callable[[dict[str, Any]], Any]
 
 
-# What a file may name. `sweeps.encoding` lists it all.
+# What a file may name besides the registered classes. `experiments.labels` lists it all.
 CLASSES: dict[str, type] = {}
 FORMS: dict[str, Form] = {}
 
@@ -89,7 +91,7 @@ def encode(value: Any, arrays: list[np.ndarray] | None = None, depth: int = 0) -
         return {"dict": {str(name): inner(part) for name, part in value.items()}}
     if isinstance(value, Foreign):
         return json.loads(value.description)
-    if CLASSES.get(type(value).__name__) is type(value):
+    if is_built_in(value):
         return {"class": type(value).__name__, "fields": {name: inner(x) for name, x in fields_of(value).items()}}
     return _in_form(value) or _describe(value, depth)
 
@@ -98,10 +100,15 @@ def _in_form(value: Any) -> dict[str, Any] | None:
     return next(filter(None, (form.write(value) for form in FORMS.values())), None)
 
 
+def is_built_in(value: Any) -> bool:
+    name = type(value).__name__
+    return (BUILT_IN.get(name) or CLASSES.get(name)) is type(value)
+
+
 def is_listed(value: Any) -> bool:
     """Whether `value` is stored as what it is. What it holds may still be a user's own."""
     plain = bool | int | float | str | np.generic | np.ndarray | jax.Array | list | tuple | dict | None
-    return isinstance(value, plain) or CLASSES.get(type(value).__name__) is type(value) or bool(_in_form(value))
+    return isinstance(value, plain) or is_built_in(value) or bool(_in_form(value))
 
 
 def _describe(value: Any, depth: int) -> dict[str, Any]:
@@ -119,15 +126,21 @@ def _describe(value: Any, depth: int) -> dict[str, Any]:
     return {"own": name, "holds": encode(parts, None, depth + 1) if depth < 2 else None}
 
 
-def decode(data: Any, arrays: Any = ()) -> Any:
+def decode(data: Any, arrays: Any = (), own: dict[str, type] = OWN) -> Any:
+    """The inverse of `encode`. A user's object is made if its class is among `own`, and is else `Foreign`."""
     if isinstance(data, list):
-        return tuple(decode(part, arrays) for part in data)
+        return tuple(decode(part, arrays, own) for part in data)
     if not isinstance(data, dict):
         return data
     if "class" in data:
-        return CLASSES[data["class"]](**{name: decode(x, arrays) for name, x in data["fields"].items()})
+        kind = BUILT_IN.get(data["class"]) or CLASSES[data["class"]]
+        return kind(**decode({"dict": data["fields"]}, arrays, own))
     if "dict" in data:
-        return {name: decode(part, arrays) for name, part in data["dict"].items()}
+        return {name: decode(part, arrays, own) for name, part in data["dict"].items()}
+    if data.get("own") in own and data.get("holds"):
+        with contextlib.suppress(TypeError, ValueError):  # the class has other fields now
+            if not has_foreign(fields := decode(data["holds"], arrays, own)):
+                return own[data["own"]](**fields)
     if "array" in data:
         array = arrays[data["array"]]
         dtype = data.get("dtype", "bfloat16" if array.dtype == "V2" else None)  # older files hold it as raw bytes
@@ -135,6 +148,12 @@ def decode(data: Any, arrays: Any = ()) -> Any:
     if "float" in data:
         return float(data["float"])
     return next((form.read(data) for tag, form in FORMS.items() if tag in data), None) or Foreign(json.dumps(data))
+
+
+def has_foreign(value: Any) -> bool:
+    """Whether a decoded value holds a mere description of a user's object."""
+    parts = value if isinstance(value, tuple) else (value if isinstance(value, dict) else fields_of(value)).values()
+    return isinstance(value, Foreign) or any(map(has_foreign, parts))
 
 
 def checksum(arrays: list[np.ndarray]) -> int:
@@ -205,3 +224,9 @@ def sync_folder(path: Path) -> None:
             os.fsync(handle)
         finally:
             os.close(handle)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Replace `path` by `content`, or leave it as it was."""
+    with replacing(path) as file:
+        file.write(content)

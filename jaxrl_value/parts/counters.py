@@ -33,7 +33,16 @@ class Count(struct.PyTreeNode):
 
 
 class Clock(struct.PyTreeNode):
-    """A run's environment steps and finished episodes, summed over its envs."""
+    """A run's environment steps and finished episodes, summed over its envs.
+
+    Args:
+        steps: A count; `int(clock.steps)` is exact.
+        episodes: Likewise.
+
+    Example:
+        >>> int(jv.Clock.start().tick(done=jnp.zeros(8, bool)).steps)
+        8
+    """
 
     steps: Count
     episodes: Count

@@ -1,4 +1,7 @@
-"""Policies made from action values. Actions lie on the last axis; a mask is True for the legal ones."""
+"""Policies made from action values, and the exploration slot.
+
+Actions lie on the last axis; a mask is True for the legal ones.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +9,11 @@ import numpy as np
 
 from jaxrl_value.backend.random import uniform
 from jaxrl_value.backend.reductions import choose, largest, thresholds, total
+from jaxrl_value.backend.trees import PyTree
+from jaxrl_value.errors import check_number
+from jaxrl_value.parts.registry import register
+from jaxrl_value.parts.schedules import Component
+from jaxrl_value.parts.transition import Spec, Transition
 
 
 def legal(q: jax.Array, mask: jax.Array | None) -> jax.Array:
@@ -46,3 +54,79 @@ def epsilon_greedy(q: jax.Array, epsilon: jax.Array | float, mask: jax.Array | N
 def sample_action(key: jax.Array, probabilities: jax.Array) -> jax.Array:
     """One action for each row of `probabilities`."""
     return choose(thresholds(probabilities), uniform(key, probabilities.shape[:-1]))
+
+
+class Exploration(Component):
+    """The base of the exploration slot: how a training agent turns action values into probabilities.
+
+    It may carry state for each env from step to step, which `update` moves on.
+
+    Example:
+        >>> class Boltzmann(jv.Exploration):
+        ...     def __call__(self, carry, q, epsilon, mask):
+        ...         return jax.nn.softmax(q / epsilon, where=mask)
+        >>> agent = jv.QLearning(exploration=Boltzmann())
+    """
+
+    def init(self, spec: Spec, num_envs: int) -> PyTree:
+        """The carry before the first step, with an axis for the envs; None if there is none."""
+        return None
+
+    def __call__(self, carry: PyTree, q: jax.Array, epsilon: jax.Array, mask: jax.Array | None) -> jax.Array:
+        """Probabilities [envs, actions]. `epsilon` is the present value of the agent's field."""
+        raise NotImplementedError
+
+    def update(self, carry: PyTree, key: jax.Array, transition: Transition, epsilon: jax.Array) -> PyTree:
+        """The carry for the step after `transition`."""
+        return carry
+
+    def check(self) -> None:
+        """Raise InputError for a field out of range."""
+
+
+@register
+class EpsilonGreedy(Exploration):
+    """A random legal action with probability ε, and else the best.
+
+    Example:
+        >>> agent = jv.DQN(exploration=jv.EpsilonGreedy(), epsilon=0.1)
+    """
+
+    def __call__(self, carry: None, q: jax.Array, epsilon: jax.Array, mask: jax.Array | None) -> jax.Array:
+        return epsilon_greedy(q, epsilon, mask)
+
+
+@register
+class EzGreedy(Exploration):
+    """εz-greedy: with probability ε, repeat one random action for n steps, with P(n) ∝ n^−μ (Dabney et al. 2021).
+
+    A repeat stops with its episode. Where its action is illegal, it goes on with another random one.
+
+    Args:
+        mu: μ, above 1. The lower, the longer the repeats.
+
+    Example:
+        >>> agent = jv.QLearning(exploration=jv.EzGreedy(), epsilon=0.05)
+    """
+
+    mu: float = 2.0
+
+    def init(self, spec: Spec, num_envs: int) -> tuple[jax.Array, jax.Array]:
+        """Which step of a repeat comes next, or 0; and its action, or −1 if that is still to be drawn."""
+        return jnp.zeros(num_envs, jnp.int32), jnp.full(num_envs, -1, jnp.int32)
+
+    def __call__(self, carry: PyTree, q: jax.Array, epsilon: jax.Array, mask: jax.Array | None) -> jax.Array:
+        step, action = carry
+        repeated = one_hot(action, q.shape[-1]) * (1 if mask is None else mask)
+        return jnp.where(
+            total(repeated)[:, None] > 0, repeated, epsilon_greedy(q, jnp.float32(step > 0)[:, None], mask)
+        )
+
+    def update(self, carry: PyTree, key: jax.Array, transition: Transition, epsilon: jax.Array) -> PyTree:
+        step, (to_stop, to_start) = carry[0], uniform(key, (2, len(carry[0])))
+        n, mu = jnp.float32(jnp.maximum(step, 1)), jnp.float32(self.mu)
+        goes_on = (step > 0) & ~transition.done & (to_stop >= n**-mu / jax.lax.zeta(mu, n))  # P(n) over P(n or more)
+        return jnp.where(goes_on, step + 1, to_start < epsilon), jnp.where(goes_on, jnp.int32(transition.action), -1)
+
+    def check(self) -> None:
+        check_number("exploration.mu", self.mu, 1, 10, above=True)

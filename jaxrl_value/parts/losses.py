@@ -1,4 +1,9 @@
-"""Losses for one batch of predictions. None passes a gradient to its target."""
+"""Losses for one batch of predictions. None passes a gradient to its target.
+
+Example:
+    >>> jv.losses.td_loss(jnp.zeros(2), jnp.array([0.5, 3.0]), huber=1.0).tolist()
+    [0.125, 2.5]
+"""
 
 import chex
 import jax

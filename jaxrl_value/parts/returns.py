@@ -1,4 +1,10 @@
-"""Return estimators. Time is the first axis. A time limit cuts a return short but still bootstraps."""
+"""Return estimators. Time is the first axis. A time limit cuts a return short but still bootstraps.
+
+Example:
+    >>> reward, discount, last = jv.returns.n_step(jnp.ones(3), jnp.zeros(3, bool), jnp.arange(3) == 1, gamma=0.5)
+    >>> float(reward), float(discount), int(last)
+    (1.5, 0.25, 1)
+"""
 
 import chex
 import jax
@@ -72,6 +78,12 @@ class ReturnRange(struct.PyTreeNode):
         peak = jnp.maximum(self.reward, signed.max(1))
         streak = jnp.clip(self.streak + signed, 0, (peak * horizon(gamma))[:, None])
         return ReturnRange(peak, jnp.where(terminated, 0, streak), jnp.maximum(self.bound, streak.max(1)))
+
+    def cover(self, reward: jax.Array, discount: jax.Array, gamma: jax.Array | float) -> "ReturnRange":
+        """Take in steps whose order is unknown, so that any reward but a final one may repeat for ever."""
+        signed = jnp.maximum(np.array([[1], [-1]], np.float32) * reward, 0)
+        bound = (signed * (discount > 0)).max(1) * horizon(gamma) + (signed * (discount == 0)).max(1)
+        return self.replace(reward=jnp.maximum(self.reward, signed.max(1)), bound=jnp.maximum(self.bound, bound))
 
     @property
     def size(self) -> jax.Array:

@@ -7,18 +7,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_value.backend.trees import PyTree
+from jaxrl_value.backend.trees import PyTree, shapes
 from jaxrl_value.parts.images import channel_axes
+from jaxrl_value.parts.returns import discount
 from jaxrl_value.parts.spaces import Discrete, Spaces, is_traced, paths_of
 
 
 class Transition(NamedTuple):
     """One step of every environment; each leaf starts with the axis [envs].
 
-    `next_obs` is the true successor, also when the episode ended and the environment has since reset.
-    `terminated` ends the task, after which nothing is earned. `truncated` is a time limit, which is no ending.
-    The masks are True for legal actions, or None where every action is legal.
-    `life_lost` marks the terminations after which the episode goes on from `next_obs`, as an Atari game does.
+    Args:
+        obs: The observations acted on.
+        action: The actions, by number.
+        reward: What they paid.
+        next_obs: The true successors, also where an episode ended and the environment has since reset.
+        terminated: Whether the task ended, so that nothing more is earned.
+        truncated: Whether a time limit cut the episode short. Targets still bootstrap there.
+        mask: True for the legal actions, or None where every action is legal.
+        next_mask: The same for `next_obs`.
+        life_lost: The terminations after which the episode goes on from `next_obs`, as an Atari game does.
+        extras: A dict of further arrays, which replay keeps and hands back in `Batch.extras`.
+
+    Example:
+        >>> step = jv.Transition(*map(np.array, ([0], [1], [0.5], [3], [False], [True])))
+        >>> step.done.tolist()
+        [True]
     """
 
     obs: PyTree
@@ -30,6 +43,7 @@ class Transition(NamedTuple):
     mask: jax.Array | None = None
     next_mask: jax.Array | None = None
     life_lost: jax.Array | None = None
+    extras: dict[str, PyTree] | None = None
 
     @property
     def done(self) -> jax.Array:
@@ -38,10 +52,54 @@ class Transition(NamedTuple):
         return done if self.life_lost is None else done & ~self.life_lost
 
 
-class Batch(NamedTuple):
-    """Sampled windows, each folded into one step whose target is reward + discount · V(next_obs).
+class Carry(NamedTuple):
+    """What a policy with memory carries into a step. At an episode's start the last action is −1 and the reward 0."""
 
-    Where `discount` is 0 the episode ended, and a large `next_obs` is not kept. Multiply each loss by `weight`.
+    hidden: PyTree
+    last_action: jax.Array
+    last_reward: jax.Array
+
+
+class Sequences(NamedTuple):
+    """Consecutive steps [time, sequences], through which a network with memory is unrolled.
+
+    Attributes:
+        obs, carry: What the actor had at each step. Of the hidden states, only the first counts.
+        burn_in: The same pair for earlier steps, which only warm the state up.
+        last: For each step that is learned from, the last step of its n-step window.
+        cut: The steps whose successor is not the next row, as at a time limit.
+        successor: Their true next observation, with the action and the reward that led there.
+    """
+
+    obs: PyTree
+    carry: Carry
+    burn_in: tuple[PyTree, Carry] | None = None
+    last: jax.Array | None = None
+    cut: jax.Array | None = None
+    successor: tuple[PyTree, jax.Array, jax.Array] | None = None
+
+
+class Batch(NamedTuple):
+    """Steps to learn from, each with the target reward + discount · V(next_obs). An n-step window is folded into one.
+
+    Args:
+        obs: Observations [batch, ...].
+        action: The actions taken.
+        reward: The discounted sum of the window's rewards.
+        discount: γⁿ, or 0 after a termination. Replay does not keep a large `next_obs` there.
+        next_obs: The observation after the window.
+        mask: The legal actions, or None.
+        next_mask: The same for `next_obs`.
+        weight: What each loss is multiplied by.
+        index: Where in a ring each came from, for `reprioritize`.
+        extras: Those of the window's first transition.
+        returns: Targets that were worked out beforehand, as PQN's are.
+        sequences: For a network with memory, the same steps in order; the other fields are then [time × sequences].
+
+    Example:
+        >>> logged = jv.Transition(*map(np.array, ([0, 1], [1, 1], [0.0, 1.0], [1, 2], [False, True], [False, False])))
+        >>> jv.Batch.of(logged, gamma=0.5).discount.tolist()
+        [0.5, 0.0]
     """
 
     obs: PyTree
@@ -52,7 +110,28 @@ class Batch(NamedTuple):
     mask: jax.Array | None
     next_mask: jax.Array | None
     weight: jax.Array
-    index: jax.Array  # type: ignore[assignment]
+    index: jax.Array | None  # type: ignore[assignment]
+    extras: dict[str, PyTree] | None = None
+    returns: jax.Array | None = None
+    sequences: Sequences | None = None
+
+    @classmethod
+    def of(cls, steps: Transition, gamma: float | jax.Array) -> "Batch":
+        """One-step windows of equal weight, from transitions with one leading axis."""
+        t = jax.tree.map(jnp.asarray, steps)
+        reward, weight = t.reward.astype(jnp.float32), jnp.ones(t.reward.shape, jnp.float32)
+        return cls(
+            t.obs,
+            t.action,
+            reward,
+            discount(t.terminated, gamma),
+            t.next_obs,
+            t.mask,
+            t.next_mask,
+            weight,
+            None,
+            t.extras,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +149,12 @@ class Spec:
         in_range: Whether state indices and actions are known to be in range, so that agents need not look.
         legacy_inputs: Whether `normalize_observations` leaves integers raw and makes a constant 0, as in format 1.
         warm_start: Whether the agent goes on from a trained policy.
+        extras: The structure and shapes of one transition's `extras`.
+
+    Example:
+        >>> spec = jv.Spec.of(np.zeros(4, np.float32), num_actions=2)
+        >>> spec.zeros(3).shape
+        (3, 4)
     """
 
     structure: Any
@@ -85,6 +170,7 @@ class Spec:
     in_range: bool = False
     legacy_inputs: bool = False
     warm_start: bool = False
+    extras: tuple[Any, tuple[jax.ShapeDtypeStruct, ...]] | None = None
 
     @classmethod
     def of(
@@ -95,9 +181,10 @@ class Spec:
         masked: bool = False,
         max_steps: int | None = None,
         frame_stack: int = 1,
+        extras: dict[str, PyTree] | None = None,
         **options: Any,
     ) -> "Spec":
-        """The spec of an environment that gives observations like `obs` (one, without an axis for envs)."""
+        """The spec of an environment that gives observations like `obs` and `extras` (without an axis for envs)."""
         leaves, structure = jax.tree.flatten(jax.eval_shape(lambda x: x, obs))
         states = (None,) * len(leaves) if num_states is None else (Discrete.of(num_states),)
         channels = channel_axes(leaves[0].shape, frame_stack) if len(leaves) == 1 else None
@@ -114,7 +201,12 @@ class Spec:
             frame_stack,
             channels=channels,
             **options,
-        )
+        ).with_extras(extras)
+
+    def with_extras(self, example: dict[str, PyTree] | None) -> "Spec":
+        """A copy whose transitions have extras like these, which have no axis for envs."""
+        leaves, structure = jax.tree.flatten(shapes(jax.eval_shape(lambda x: x, example)) if example else None)
+        return dataclasses.replace(self, extras=(structure, tuple(leaves)) if leaves else None)
 
     def with_spaces(self, **fields: Any) -> "Spec":
         """A copy with other fields in `spaces`."""
@@ -128,6 +220,15 @@ class Spec:
     def zeros(self, *batch: int) -> PyTree:
         """A batch of all-zero observations."""
         return jax.tree.map(lambda x: jnp.zeros(batch + x.shape, x.dtype), self.obs)
+
+    def blank(self, *batch: int) -> Transition:
+        """A batch of all-zero transitions, in which every action is legal."""
+        obs, flags = self.zeros(*batch), jnp.zeros(batch, bool)
+        mask = jnp.ones((*batch, self.num_actions), bool) if self.masked else None
+        extras = self.extras and self.extras[0].unflatten([jnp.zeros(batch + x.shape, x.dtype) for x in self.extras[1]])
+        return Transition(
+            obs, flags.astype(jnp.int32), flags.astype(jnp.float32), obs, flags, flags, mask, mask, None, extras
+        )
 
     def cast(self, obs: PyTree) -> PyTree:
         """`obs` in this spec's dtypes."""

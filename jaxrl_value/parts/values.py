@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 
 from jaxrl_value.backend.random import uniform
 from jaxrl_value.backend.reductions import total
 from jaxrl_value.errors import check_count, check_number
 from jaxrl_value.parts import losses
 from jaxrl_value.parts.fractions import COSINES, grid
-from jaxrl_value.parts.node import Node
+from jaxrl_value.parts.node import static
+from jaxrl_value.parts.registry import register
 from jaxrl_value.parts.returns import ReturnRange
+from jaxrl_value.parts.schedules import Component
 
 _MARGIN = 0.15  # of the largest return, beyond each end that follows the returns
 
@@ -27,19 +28,52 @@ def expectation(policy: jax.Array, prediction: jax.Array) -> jax.Array:
 
 
 class Target(NamedTuple):
-    """The return reward + discount · Z(s′, a′), with a′ drawn from `policy` and Z as in `prediction`."""
+    """What a value is trained toward: the return reward + discount · Z(s′, a′), in the network's units.
+
+    Args:
+        reward: [batch]
+        discount: [batch]
+        policy: The probabilities of a′, [batch, actions].
+        prediction: The target network's Z(s′, ·), [batch, actions, K].
+
+    Example:
+        >>> target = jv.Target(jnp.ones(1), jnp.full(1, 0.5), jnp.array([[0.0, 1.0]]), jnp.array([[[2.0], [4.0]]]))
+        >>> target.mean(jv.Scalar()).tolist()
+        [3.0]
+    """
 
     reward: jax.Array
     discount: jax.Array
     policy: jax.Array
     prediction: jax.Array
 
+    @classmethod
+    def known(cls, returns: jax.Array, value: "Value") -> "Target":
+        """Returns that need no further bootstrapping."""
+        zeros = jnp.zeros_like(returns)
+        return cls(returns, zeros, zeros[:, None] + 1, jnp.zeros((len(returns), 1, value.outputs), returns.dtype))
+
     def of(self, next_returns: jax.Array) -> jax.Array:
+        """The returns [batch, K] that follow from those of the next state."""
         return self.reward[:, None] + self.discount[:, None] * next_returns
 
+    def mean(self, value: "Value") -> jax.Array:
+        """The expected return [batch], with the prediction as `value` reads it."""
+        return self.reward + self.discount * total(self.policy * value.mean(self.prediction))
 
-class Value(Node):
-    """What every member of the slot offers."""
+
+class Value(Component):
+    """The base of the value slot: what the network says about an action's return, and the loss that trains it.
+
+    A subclass defines `loss`, and `outputs` and `mean` if it needs several numbers for an action.
+
+    Example:
+        >>> class Absolute(jv.Value):
+        ...     def loss(self, prediction, fractions, target):
+        ...         error = abs(target.mean(self) - prediction[:, 0])
+        ...         return error, error
+        >>> agent = jv.DQN(value=Absolute())
+    """
 
     @property
     def outputs(self) -> int:
@@ -49,10 +83,6 @@ class Value(Node):
     def fractions(self, key: jax.Array | None) -> jax.Array | None:
         """The quantile fractions that the network takes as inputs, if any. Without a key they are fixed."""
         return None
-
-    def for_choosing(self) -> "Value":
-        """The value by whose predictions actions are compared: this one, unless its mean is only a sample."""
-        return self
 
     def fitted(self, seen: ReturnRange, unit: jax.Array) -> "Value":
         """This value for a network whose outputs count in `unit`s of reward."""
@@ -79,11 +109,19 @@ class Value(Node):
         return 0.0
 
     def check(self) -> None:
-        raise NotImplementedError
+        """Raise InputError for a field out of range."""
 
 
+@register
 class Scalar(Value):
-    """The expected return, trained by the Huber loss with threshold `huber`, or by the squared error if None."""
+    """The expected return.
+
+    Args:
+        huber: The threshold of the Huber loss, or None for the squared error.
+
+    Example:
+        >>> agent = jv.DQN(value=jv.Scalar(huber=None))
+    """
 
     huber: float | None = 1.0
 
@@ -95,13 +133,58 @@ class Scalar(Value):
         _check_huber(self.huber)
 
 
-class Categorical(Value):
-    """C51: probabilities on `atoms` evenly spaced returns from `low` to `high` (Bellemare et al. 2017).
+@register
+class Rescaled(Scalar):
+    """The network predicts h(Q), where h(x) = sign(x)(√(|x| + 1) − 1) + εx (Pohlen et al. 2018).
 
-    An end that is None follows the returns that the agent has seen, with a margin.
+    Large returns then need no clipping. Where they are random, the values fall short of their expectation.
+
+    Args:
+        epsilon: ε.
+
+    Example:
+        >>> agent = jv.DQN(value=jv.Rescaled())
     """
 
-    atoms: int = struct.field(pytree_node=False, default=51)
+    huber: float | None = None
+    epsilon: float = 1e-3
+
+    def squash(self, x: jax.Array) -> jax.Array:
+        return x / (jnp.sqrt(jnp.abs(x) + 1) + 1) + self.epsilon * x
+
+    def mean(self, prediction: jax.Array) -> jax.Array:
+        """h⁻¹, in a form that loses no digits in float32."""
+        y, b = prediction[..., 0], 1 + 2 * self.epsilon
+        slope = 2 / (b + jnp.sqrt(b**2 + 4 * self.epsilon * jnp.abs(y)))  # (√(|x| + 1) − 1) / |y|
+        return y * slope * (jnp.abs(y) * slope + 2)
+
+    def loss(self, prediction: jax.Array, fractions: jax.Array | None, target: Target) -> tuple[jax.Array, jax.Array]:
+        q, y = prediction[:, 0], self.squash(target.mean(self))
+        return losses.td_loss(q, y, self.huber), jnp.abs(y - q)
+
+    def reads_like(self, other: Any) -> bool:
+        return bool(np.allclose(self.epsilon, other.epsilon))
+
+    def check(self) -> None:
+        super().check()
+        check_number("value.epsilon", self.epsilon, 0)
+
+
+@register
+class Categorical(Value):
+    """C51: probabilities on evenly spaced returns (Bellemare et al. 2017).
+
+    Args:
+        atoms: How many returns.
+        low: The lowest, in units of reward. None follows the returns that the agent has seen, with a margin.
+        high: Likewise, the highest.
+
+    Example:
+        >>> jv.Categorical(3, -1.0, 1.0).support.tolist()
+        [-1.0, 0.0, 1.0]
+    """
+
+    atoms: int = static(51)
     low: float | jax.Array | None = None
     high: float | jax.Array | None = None
 
@@ -142,7 +225,7 @@ class Categorical(Value):
         return loss, loss + (wanted * jnp.log(wanted + 1e-20)).sum(-1)  # Rainbow ranks by the KL divergence
 
     def clipped(self, target: Target) -> jax.Array:
-        mean = target.of(total(target.policy * self.mean(target.prediction))[:, None])
+        mean = target.mean(self)
         low, high = self.support[0], self.support[-1]
         slack = 1e-5 * (abs(low) + abs(high))  # a range that just holds the returns is left only by rounding
         return jnp.mean((mean < low - slack) | (mean > high + slack), dtype=jnp.float32)
@@ -156,14 +239,20 @@ class Categorical(Value):
             check_number("value.high - value.low", self.high - self.low, 0, above=True)
 
 
+@register
 class Quantile(Value):
-    """QR-DQN: the return at `quantiles` evenly spaced fractions (Dabney et al. 2018).
+    """QR-DQN: the return at evenly spaced quantile fractions (Dabney et al. 2018).
 
-    `huber` is the threshold of the paper's loss. With None, the quantiles' mean is trained by the squared error, so
-    that it is the expected return however rare an outcome is.
+    Args:
+        quantiles: How many fractions.
+        huber: The threshold of the paper's loss. With None, the quantiles' mean is trained by the squared error, so
+            that it is the expected return however rare an outcome is.
+
+    Example:
+        >>> agent = jv.DQN(value=jv.Quantile(16))
     """
 
-    quantiles: int = struct.field(pytree_node=False, default=32)
+    quantiles: int = static(32)
     huber: float | None = 1.0
 
     @property
@@ -187,14 +276,18 @@ class Quantile(Value):
         _check_huber(self.huber)
 
 
+@register
 class Implicit(Quantile):
     """IQN: the network takes the fraction as an input (Dabney et al. 2018).
 
     The loss draws one fraction from each of `quantiles` equal stretches of [0, 1], which the batch shares. So few would
     miss a tail, so action values are the mean over a fine grid of fractions.
+
+    Example:
+        >>> agent = jv.DQN(value=jv.Implicit(8))
     """
 
-    quantiles: int = struct.field(pytree_node=False, default=8)
+    quantiles: int = static(8)
 
     @property
     def outputs(self) -> int:
@@ -203,27 +296,9 @@ class Implicit(Quantile):
     def fractions(self, key: jax.Array | None) -> Any:
         return grid(self.quantiles) if key is None else self._spread(uniform(key, (self.quantiles,)))
 
-    def for_choosing(self) -> Value:
-        return _AtFixedLevels(self._finer())
-
     def fitted(self, seen: ReturnRange, unit: jax.Array) -> "Implicit":
-        return self._finer()  # so a saved policy holds the size of its own grid
-
-    def _finer(self) -> "Implicit":
         """With at least as many fractions as there are cosines, which bound the detail that the network can learn."""
         return self.replace(quantiles=max(self.quantiles, COSINES))
-
-
-class _AtFixedLevels(Value):
-    """`value` at its fixed fractions, also where a key draws the head's noise."""
-
-    value: Value
-
-    def fractions(self, key: jax.Array | None) -> jax.Array | None:
-        return self.value.fractions(None)
-
-    def mean(self, prediction: jax.Array) -> jax.Array:
-        return self.value.mean(prediction)
 
 
 def _check_huber(threshold: float | None) -> None:

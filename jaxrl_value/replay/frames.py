@@ -88,9 +88,9 @@ class Frames(struct.PyTreeNode):
         )
         return frames, at % (3 * self.length), age
 
-    def follows(self, at: jax.Array, later: jax.Array, steps: np.ndarray) -> jax.Array:
-        """Whether the position `later` lies exactly `steps` after `at`."""
-        return (later - at) % (3 * self.length) == steps
+    def follows(self, at: jax.Array, later: jax.Array) -> jax.Array:
+        """Whether the position `later` lies just after `at`."""
+        return (later - at) % (3 * self.length) == 1
 
     def holds(self, at: jax.Array, env: jax.Array) -> jax.Array:
         """Whether the stack at `at` is still whole. It is unless episodes are cut far more often than the spec says."""

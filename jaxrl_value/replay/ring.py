@@ -11,10 +11,13 @@ from flax import struct
 from jaxrl_value.backend.control_flow import in_place
 from jaxrl_value.backend.fusion import look_up, stored
 from jaxrl_value.backend.random import below, uniform
+from jaxrl_value.backend.tables import put_row
+from jaxrl_value.backend.trees import PyTree
 from jaxrl_value.errors import InputError, check_count, check_number
 from jaxrl_value.parts import returns
-from jaxrl_value.parts.node import Node
-from jaxrl_value.parts.schedules import Linear, Progress, Schedule, check_schedule, value_at
+from jaxrl_value.parts.node import static
+from jaxrl_value.parts.registry import register
+from jaxrl_value.parts.schedules import Component, Linear, Progress, Scheduled, check_schedule, value_at
 from jaxrl_value.parts.transition import Batch, Spec, Transition
 from jaxrl_value.replay import sum_tree
 from jaxrl_value.replay.frames import Frames
@@ -57,7 +60,8 @@ class Ring(struct.PyTreeNode):
     cursor: jax.Array  # the row to write next
     filled: jax.Array  # rows
     priorities: Priorities | None
-    n_step: int = struct.field(pytree_node=False)
+    extras: PyTree  # [rows, envs, ...]
+    n_step: int = struct.field(pytree_node=False)  # the steps in a window
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -75,10 +79,31 @@ class Ring(struct.PyTreeNode):
         return self.filled >= self.n_step
 
 
-class UniformReplay(Node):
-    """Keeps the last `capacity` transitions (rounded up to whole steps of all envs) and draws them evenly."""
+class Windows(NamedTuple):
+    """Drawn windows of `ring.n_step` consecutive steps, [time, batch]."""
 
-    capacity: int = struct.field(pytree_node=False, default=100_000)
+    steps: Steps
+    cut: jax.Array  # at a time limit, or wherever the next step does not start from this one's successor
+    cells: tuple[jax.Array, jax.Array]  # rows [time, batch] and envs [batch]
+    weight: jax.Array
+    index: jax.Array  # type: ignore[assignment]
+
+
+@register
+class UniformReplay(Component):
+    """Keeps the last transitions and draws them evenly.
+
+    Args:
+        capacity: How many, rounded up to whole steps of all envs.
+
+    Example:
+        >>> replay, spec = jv.UniformReplay(100), jv.Spec.of(0.0, num_actions=2)
+        >>> ring = replay.add(replay.init(spec, num_envs=4), spec.blank(4))
+        >>> int(ring.size)
+        4
+    """
+
+    capacity: int = static(100_000)
 
     def rows(self, num_envs: int) -> int:
         return -(-self.capacity // num_envs)
@@ -96,39 +121,47 @@ class UniformReplay(Node):
         self.check(num_envs, n_step)
         rows = self.rows(num_envs)
         words = jnp.zeros((rows, num_envs, 4), jnp.int32)
-        return Ring(words, Frames.init(spec, rows, num_envs), jnp.int32(0), jnp.int32(0), None, n_step)
+        extras = spec.blank(rows, num_envs).extras if spec.extras else None
+        return Ring(words, Frames.init(spec, rows, num_envs), jnp.int32(0), jnp.int32(0), None, extras, n_step)
 
     def add(self, ring: Ring, step: Transition) -> Ring:
         """Store one step of every env, over the oldest if the ring is full."""
         rows, num_envs = ring.shape
         if jnp.shape(step.action) != (num_envs,):
             raise ValueError(f"This ring takes one step of {num_envs} envs; got actions {jnp.shape(step.action)}.")
+        if (kept := sorted(ring.extras or ())) != sorted(step.extras or ()):
+            raise InputError(
+                f"This ring keeps the extras {kept}, not {sorted(step.extras or ())}. Declare them in Spec.of."
+            )
         frames, at, age = ring.frames.add(step)
         row = Steps(step.action, step.reward, step.terminated, step.truncated, at, age)
-        words = jax.lax.dynamic_update_index_in_dim(ring.words, row.packed(), ring.cursor, 0)
+        words, extras = put_row((ring.words, ring.extras), (row.packed(), step.extras or None), ring.cursor)
         filled = jnp.minimum(ring.filled + 1, rows)
-        return ring.replace(words=words, frames=frames, cursor=(ring.cursor + 1) % rows, filled=filled)
+        return ring.replace(words=words, extras=extras, frames=frames, cursor=(ring.cursor + 1) % rows, filled=filled)
 
     def sample(
         self, ring: Ring, key: jax.Array, batch_size: int, gamma: float = 1.0, progress: Progress | None = None
     ) -> Batch:
         """Draw windows from a ring that is `ready`. `progress` is for schedules, which start without it."""
-        index, weight = self._draw(ring, key, batch_size, progress or Progress())
+        window, cut, (rows, env), weight, index = self.windows(ring, key, batch_size, progress or Progress())
+        reward, discount, last = returns.n_step(window.reward, window.terminated, cut, gamma)
+        later = jnp.stack([jnp.zeros_like(last), last + 1])
+        both = ring.frames.read(window.frame[0] + later, window.age[0] + later, env)
+        (obs, mask), (next_obs, next_mask) = (jax.tree.map(lambda x, i=i: x[i], both) for i in range(2))
+        extras = jax.tree.map(lambda x: look_up(x, (rows[0], env)), ring.extras)
+        return Batch(obs, window.action[0], reward, discount, next_obs, mask, next_mask, weight, index, extras)
+
+    def windows(self, ring: Ring, key: jax.Array, batch_size: int, progress: Progress) -> Windows:
+        """What `sample` folds."""
+        index, weight = self._draw(ring, key, batch_size, progress)
         index = stored(index)
         rows, num_envs = ring.shape
         env, ahead = index % num_envs, np.arange(ring.n_step, dtype=np.int32)[:, None]
         cells = (index // num_envs + ahead) % rows, env
-        window = Steps.unpacked(look_up(ring.words, cells))
-        at, age = window.frame[0], window.age[0]
-        # A window also stops where the next step does not start from this one's successor.
-        joined = ring.frames.follows(at, window.frame[1:], ahead[1:])
-        cut = window.truncated | ~jnp.concatenate([joined, jnp.ones((1, batch_size), bool)])
-        reward, discount, last = returns.n_step(window.reward, window.terminated, cut, gamma)
-        later = jnp.stack([jnp.zeros_like(last), last + 1])
-        both = ring.frames.read(at + later, age + later, env)
-        (obs, mask), (next_obs, next_mask) = (jax.tree.map(lambda x, i=i: x[i], both) for i in range(2))
-        weight = weight * ring.frames.holds(at, env)
-        return Batch(obs, window.action[0], reward, discount, next_obs, mask, next_mask, weight, index)
+        steps = Steps.unpacked(look_up(ring.words, cells))
+        joined = ring.frames.follows(steps.frame[:-1], steps.frame[1:])
+        cut = steps.truncated | ~jnp.concatenate([joined, jnp.ones((1, batch_size), bool)])
+        return Windows(steps, cut, cells, weight * ring.frames.holds(steps.frame[0], env), index)
 
     def reprioritize(self, ring: Ring, index: jax.Array, priority: jax.Array) -> Ring:
         """Give the windows at `index` new priorities. A uniform ring has none."""
@@ -141,14 +174,22 @@ class UniformReplay(Node):
         return (oldest + below(key, (batch_size,), starts)) % (rows * num_envs), jnp.ones(batch_size, jnp.float32)
 
 
+@register
 class PrioritizedReplay(UniformReplay):
-    """Draws in proportion to priority^`alpha`, with weights probability^−`beta` (Schaul et al. 2016).
+    """Draws in proportion to priority^α, with weights probability^−β (Schaul et al. 2016).
 
     Weights are scaled so that the largest of a batch is 1. A new window gets the highest priority given so far.
+
+    Args:
+        alpha: α. At 0 the draws are even.
+        beta: β, a number or a schedule. At 1 the weights undo the uneven draws.
+
+    Example:
+        >>> agent = jv.DQN(replay=jv.PrioritizedReplay(50_000, alpha=0.5))
     """
 
     alpha: float = 0.6
-    beta: float | Schedule = Linear(0.4, 1.0)
+    beta: Scheduled = Linear(0.4, 1.0)
 
     def check(self, num_envs: int, n_step: int) -> None:
         super().check(num_envs, n_step)

@@ -13,7 +13,6 @@ from jaxrl_value.envs.base import Env, TimeStep
 from jaxrl_value.envs.binned import BinnedEnv
 from jaxrl_value.envs.host import HostEnv
 from jaxrl_value.networks.policies import Policy
-from jaxrl_value.parts.exploration import greedy_action
 
 _SIDE = 320  # pixels
 
@@ -37,12 +36,13 @@ def _episode(policy: Policy, env: Env, seed: int) -> Iterator[tuple[TimeStep, fl
     with contextlib.ExitStack() as held:
         link = held.enter_context(env.open(1, seed)) if isinstance(env, HostEnv) else None
         timestep, step = link.timestep if link else env.reset(next(keys), 1), jax.jit(type(env).step)
-        act = jax.jit(lambda obs, mask: greedy_action(policy.values(obs), mask))
+        act, carry = jax.jit(Policy.act), policy.initial_carry(1)
         yield _first(timestep), 0.0
         for _ in itertools.islice(itertools.count(), env.spec.max_steps):
-            action = act(timestep.obs, timestep.mask)
+            action, carry = act(policy, carry, timestep.obs, timestep.mask)
             outcome = link.episodes.step(np.asarray(action)) if link else step(env, next(keys), timestep, action)
             timestep, reward, terminated, truncated, *_ = outcome
+            carry = carry and carry._replace(last_reward=np.float32(reward))
             yield _first(timestep), float(reward[0])
             if terminated[0] or truncated[0]:
                 return

@@ -18,6 +18,15 @@ from jaxrl_value.errors import InputError
 from jaxrl_value.parts.archive import Damaged, checksum, read_file, sync_folder, write_file
 
 _RECORD, _STATE, _DRAFT = "record.npz", "state.npz", "partial"
+# How the arrays of a state have changed since format 1.
+_RENAMED = {
+    ".view": ".timestep",
+    ".gained": ".episode_return",
+    ".tally": ".sums",
+    ".agent.plan": ".agent.carry['plan']",
+    ".agent.seed": ".agent.carry['noise']",
+}
+_ADDED = ".stray", ".sums.info", ".agent.given", ".agent.rollout.rest"
 
 
 class Position(NamedTuple):
@@ -97,10 +106,13 @@ def restore(folder: Path, shapes: Any, runs: int) -> tuple[Any, Position] | None
             )
     else:
         return None
-    if shapes.stray is not None and record["layout"] == _layout(shapes.replace(stray=None)):  # format 1 lacks it
-        stored = [*stored, np.zeros((runs, *shapes.stray.shape[1:]), shapes.stray.dtype)]
-    elif record["layout"] != _layout(shapes):
+    there, here = (_by_path(json.loads(layout)) for layout in (record["layout"], _layout(shapes)))
+    arrays = dict(zip(there, stored, strict=True))
+    if "crc32" in record:
+        there, arrays = _migrated(there, arrays, here, runs)
+    if there != here:
         raise InputError(f"{path} was written for other code. Finish it with that version, or choose another folder.")
+    stored = [arrays[name] for name in here]
 
     def leaf(x: np.ndarray, like: Any) -> Any:
         x = x[np.minimum(np.arange(len(like)), runs - 1)] if len(like) > runs else x
@@ -113,6 +125,24 @@ def restore(folder: Path, shapes: Any, runs: int) -> tuple[Any, Position] | None
         history = [dict(zip(history, point, strict=True)) for point in zip(*history.values(), strict=True)]
     history = [{name: values[:runs] for name, values in point.items()} for point in history]
     return jax.tree.unflatten(structure, list(map(leaf, stored, likes))), position._replace(history=history)
+
+
+def _by_path(layout: list[Any]) -> dict[str, Any]:
+    return {name: (tuple(shape), dtype) for name, shape, dtype in layout}
+
+
+def _migrated(there: dict[str, Any], arrays: dict[str, Any], here: dict[str, Any], runs: int) -> tuple[Any, Any]:
+    """A state of format 1 under today's names."""
+    names = {old: old for old in there}
+    for old in there.keys() - here.keys():
+        names[old] = next((new + old.removeprefix(x) for x, new in _RENAMED.items() if old.startswith(x)), old)
+    if _RENAMED[".agent.seed"] not in here:  # only held noise needs it
+        names = {old: new for old, new in names.items() if new != _RENAMED[".agent.seed"]}
+    added = {name: like for name, like in here.items() if name.startswith(_ADDED)}
+    zeros = {name: np.zeros((runs, *shape), dtype) for name, (shape, dtype) in added.items()}
+    return tuple(
+        extra | {new: known[old] for old, new in names.items()} for extra, known in ((added, there), (zeros, arrays))
+    )  # type: ignore[return-value]
 
 
 def _read_format_1(path: Path, record: dict[str, Any]) -> list[np.ndarray]:

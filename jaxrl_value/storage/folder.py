@@ -21,7 +21,6 @@ from jaxrl_value.envs.base import Env
 from jaxrl_value.envs.registry import COMMON_OPTIONS, HOST_PREFIX, leniently
 from jaxrl_value.errors import InputError
 from jaxrl_value.experiments import format_1
-from jaxrl_value.experiments.labels import write_whole
 from jaxrl_value.experiments.plan import ENV_PREFIX, Evaluation, Grid, Sweep
 from jaxrl_value.loop.core import check_pair
 from jaxrl_value.mdp.model import MDP
@@ -30,15 +29,17 @@ from jaxrl_value.parts.archive import (
     Damaged,
     check_format,
     decode,
+    has_foreign,
     pack,
     read_file,
     sync_folder,
     unpack,
     write_file,
+    write_whole,
 )
 from jaxrl_value.storage import checkpoints
 from jaxrl_value.storage.descriptions import is_stored_model
-from jaxrl_value.storage.ledger import Foreigner, Ledger, has_foreign
+from jaxrl_value.storage.ledger import Foreigner, Ledger
 from jaxrl_value.storage.results import Result
 
 SETTINGS, _LOCK, _MODEL = "settings.json", ".lock", "model.npz"

@@ -5,14 +5,12 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-import jax
-
 from jaxrl_value.errors import InputError
 from jaxrl_value.experiments import format_1, identity
 from jaxrl_value.experiments.identity import Identity
 from jaxrl_value.experiments.labels import label
 from jaxrl_value.experiments.plan import Setting, Sweep, Values, combinations
-from jaxrl_value.parts.archive import FORMAT, Foreign, decode, encode
+from jaxrl_value.parts.archive import FORMAT, decode, encode, has_foreign
 from jaxrl_value.storage.descriptions import describe_env, difference
 
 
@@ -132,7 +130,7 @@ class Ledger:
         }
         there = {"agent": self.agent, "env": self.env | {"options": given}, "keep": "last", "start_from": None}
         here = {
-            "agent": encode(sweep.agent),
+            "agent": format_1.described(sweep.agent, self.agent),
             "env": env,
             "keep": sweep.evaluation.keep,
             "start_from": sweep.start and "given",
@@ -146,11 +144,6 @@ class Ledger:
             unmatched.pop(match, None)  # type: ignore[arg-type]
             if setting := self.rebuild(number, sweep) if match is None else sweep.settings[match]:
                 entry |= self._changes(setting) | {"labels": setting.labels}
-
-
-def has_foreign(value: Any) -> bool:
-    """Whether a decoded value holds a mere description of a user's object."""
-    return any(isinstance(x, Foreign) for x in jax.tree.leaves(value))
 
 
 def _text(labels: Values) -> str:

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jaxrl_value.agents.base import Agent
 from jaxrl_value.envs.base import Env
 from jaxrl_value.errors import InputError
-from jaxrl_value.networks.policies import NetworkPolicy, OwnPolicy, Policy, TablePolicy
-from jaxrl_value.parts.archive import Foreign, encode, read_file
+from jaxrl_value.networks.network_policies import NetworkPolicy
+from jaxrl_value.networks.policies import OwnPolicy, Policy, TablePolicy
+from jaxrl_value.parts.archive import Foreign, encode, has_foreign, read_file
 from jaxrl_value.parts.transition import Spec
 from jaxrl_value.storage.descriptions import difference
 
@@ -23,9 +24,16 @@ def load_policy(
     """Read a file from `Policy.save` or `Run.save`.
 
     Args:
+        path: The file.
         network: Your own torso, if the policy had one.
-        agent: The agent, if other parts of its policy were your own, such as the value.
+        agent: The agent, if other parts of its policy were your own and are not registered, such as the value.
         env: Its environment or `Spec`, to go with `agent`.
+
+    Example:
+        >>> agent = jv.QLearning()
+        >>> agent.policy(agent.init(jax.random.key(0), jv.Spec.of(0, 2, num_states=3))).save("policy.npz")
+        >>> int(jv.load_policy("policy.npz")(1))
+        0
     """
     policy = read_file(Path(path).expanduser())
     if not isinstance(policy, Policy):
@@ -34,12 +42,12 @@ def load_policy(
         policy = _with_torso(policy, network)
     if agent is not None:
         policy = revived(policy, agent, lambda: getattr(env, "spec", env))
-    return jax.tree.map(jnp.asarray, policy)
+    return jax.tree.map(jnp.asarray, policy.by_registry() if isinstance(policy, OwnPolicy) else policy)
 
 
 def revived(policy: Any, agent: Any, spec: Callable[[], Any]) -> Policy:
     """`policy`, or a row of them, with the parts that are `agent`'s own. `spec()` gives its spec, if that is needed."""
-    if not isinstance(agent, Agent):
+    if not isinstance(agent, Agent) or (isinstance(policy, OwnPolicy) and has_foreign(agent)):
         return policy
     if isinstance(policy, OwnPolicy):
         if not isinstance(known := spec(), Spec):

@@ -66,7 +66,7 @@ def device_memory(devices: list[Any]) -> int:
 
 def run_bytes(agent: Agent, state: TrainState, room: int) -> int:
     """One run's memory, estimated from its state's shapes. Raises InputError if it exceeds `room`."""
-    parts = {"num_envs": 3 * size_in_bytes(state.replace(agent=None)), **agent.memory(state.agent)}
+    parts = {"num_envs": 3 * size_in_bytes(state.replace(agent=None)), **agent.footprint(state.agent)}
     if sum(parts.values()) > room:
         raise too_large("One run", sum(parts.values()), room, max(parts, key=lambda name: parts[name]))
     return sum(parts.values())

@@ -6,17 +6,20 @@ import warnings
 from typing import Any
 
 from jaxrl_value.agents.base import Agent
+from jaxrl_value.agents.fields import all_fields
 from jaxrl_value.envs.base import Env
 from jaxrl_value.errors import InputError
 from jaxrl_value.experiments import fingerprints, format_1, identity
 from jaxrl_value.experiments.identity import Identity
 from jaxrl_value.experiments.labels import label
-from jaxrl_value.experiments.plan import ENV_PREFIX, Evaluation, Grid, Setting, Sweep, agent_in, points_of
-from jaxrl_value.parts.archive import decode, encode
+from jaxrl_value.experiments.plan import ENV_PREFIX, Evaluation, Grid, Setting, Sweep, Values, agent_in, points_of
+from jaxrl_value.networks.policies import OwnPolicy
+from jaxrl_value.parts.archive import decode, has_foreign
+from jaxrl_value.parts.node import fields_of
 from jaxrl_value.reports.cells import Catalogue
 from jaxrl_value.storage.descriptions import describe_env, difference, is_stored_model
 from jaxrl_value.storage.folder import SETTINGS, Folder
-from jaxrl_value.storage.ledger import Ledger, has_foreign
+from jaxrl_value.storage.ledger import Ledger
 from jaxrl_value.storage.own_code import needs_code, revived, with_spaces
 from jaxrl_value.storage.results import Result, renumbered
 from jaxrl_value.sweeps.runs import Runs
@@ -25,7 +28,18 @@ from jaxrl_value.sweeps.runs import Runs
 def load(path: str | os.PathLike[str], agent: Agent | None = None, env: Env | None = None, grid: Grid = None) -> Runs:
     """The finished runs of a folder. Its `unfinished` lists the others.
 
-    Reports need nothing more. Acting needs `agent`, `env` or `grid` again where those held your own code.
+    Reports need nothing more. Acting needs your own code again, unless its classes are registered.
+
+    Args:
+        path: The folder that `train` was given as `out`.
+        agent: The agent, if it had parts of your own.
+        env: The environment, if it was your own.
+        grid: The grid, if it held objects of your own.
+
+    Example:
+        >>> _ = jv.train(jv.QLearning(total_steps=1_000), jv.make_env("TwoCell"), out="runs")
+        >>> len(jv.load("runs"))
+        1
     """
     runs = open_folder(path, agent, env, grid)
     if runs.unfinished:
@@ -84,10 +98,16 @@ class Stored:
                     raise InputError(
                         f"The grid's {name} is your own, and files hold no code. Pass jv.load(..., grid=)."
                     )
-            agent = agent_in(self._agent, values) if isinstance(self._agent, Agent) else Agent()
+            agent = self._agent_at(values) if isinstance(self._agent, Agent) else Agent()
             env = self._sweep.env_at(values)
             self._settings[number] = Setting(values, agent, env, Evaluation(), None, None, dict)
         return self._settings[number]
+
+    def _agent_at(self, values: Values) -> Agent:
+        """The grid's values for the fields of a user's component wait until that component is known."""
+        whole = agent_in(self._agent, {name: x for name, x in values.items() if "." not in name})
+        unknown = tuple(f"{name}." for name, x in all_fields(whole).items() if has_foreign(x) and not fields_of(x))
+        return agent_in(self._agent, {name: x for name, x in values.items() if not name.startswith(unknown)})
 
     def identity(self, number: int) -> Identity:
         """In format 1 it is worked out anew. Of a user's code, only the description is known there."""
@@ -118,9 +138,30 @@ class Stored:
     def usable(self, result: Result, policy: Any) -> Any:
         number = self._ledger.runs[result.runs[0]][0]
         if isinstance(self._agent, Agent) and self._has_code and needs_code(policy) and self._is_as_trained(number):
-            policy = revived(policy, agent_in(self._agent, self._values[number]), lambda: self.setting(number).env.spec)
+            policy = revived(policy, self._agent_at(self._values[number]), lambda: self.setting(number).env.spec)
+        elif not self._has_code:
+            policy = policy.by_registry() if isinstance(policy, OwnPolicy) else policy
+            if identity.has_own_parts(policy) and not needs_code(policy):
+                self._check_registered(number)
         knows_env = self._given_env or is_stored_model(self._ledger.env)
         return with_spaces(policy, lambda: self.setting(number).env.spec) if knows_env else policy
+
+    def _check_registered(self, number: int) -> None:
+        """Refuse registered classes that compute something else now, where the environment is at hand to tell."""
+        try:
+            setting = self.setting(number)
+        except InputError:
+            return
+        there = (self._ledger.identity_of(number) or {}).get("agent.code")
+        if (
+            there
+            and type(setting.agent) is not Agent
+            and not has_foreign(setting.agent)
+            and not self._computes(there, number)
+        ):
+            raise InputError(
+                f"Your registered classes have changed since the runs of {self._folder.path} were trained."
+            )
 
     def _is_as_trained(self, number: int) -> bool:
         """Whether the grid's own objects compute what they did. A folder keeps the runs of their earlier forms too."""
@@ -128,6 +169,9 @@ class Stored:
         there = (self._ledger.identity_of(number) or {}).get("agent.code")
         if there is None or all(label(x) == entry["labels"][name] or has_foreign(x) for name, x in values.items()):
             return True
+        return self._computes(there, number)
+
+    def _computes(self, there: Identity, number: int) -> bool:
         setting = self.setting(number)
         return not identity.difference({"code": there}, {"code": identity.agent_code(setting.agent, setting.env.spec)})
 
@@ -158,7 +202,7 @@ class Stored:
         if ledger.rules == 1:
             agent = format_1.agent_of_format_1(agent, env, ledger.agent)
         if ledger.identity is None:
-            other = difference({"agent": ledger.agent}, {"agent": encode(agent)})
+            other = difference({"agent": ledger.agent}, {"agent": format_1.described(agent, ledger.agent)})
         else:
             there = {name: x for name, x in ledger.identity.items() if name.split(".")[0] == "agent"}
             here = identity.of_fields(agent)

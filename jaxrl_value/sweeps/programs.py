@@ -105,16 +105,16 @@ class Program:
         )
 
     @contextlib.contextmanager
-    def running(self, numbers: Numbers, env: Env, state: core.TrainState) -> Iterator[Advance]:
+    def running(self, numbers: Numbers, setting: Setting, state: core.TrainState) -> Iterator[Advance]:
         """Hold a group's state, which each call moves on in place.
 
         On the host, new episodes start here, also when a run resumes: those envs' own state cannot be saved.
         """
         with contextlib.ExitStack() as held:
-            link = None
+            link, env = None, setting.env
             if isinstance(env, HostEnv):
                 link = held.enter_context(env.open(len(state.elapsed), int(np.array(state.stream.low)) % 2**30))
-                state = core.abandon_episodes(state, jax.tree.map(np.array, link.timestep))
+                state = core.abandon_episodes(setting.agent, env.spec, state, jax.tree.map(np.array, link.timestep))
                 state = jax.device_put(state, self.layout.sharding(True))
 
             def advance(stretches: Sequence[int], points: int) -> tuple[core.TrainState, dict[str, np.ndarray]]:

@@ -15,6 +15,15 @@ class Report(Tables):
 
     Equal settings are pooled, with each seed once. Every figure rests on `Runs.scores`. A diverged seed is counted,
     and scored as its policy plays: never dropped. Unfinished runs are counted apart.
+
+    Args:
+        *sweeps: Each is `Runs`, a run folder, or a folder of them.
+
+    Example:
+        >>> env = jv.make_env("TwoCell")
+        >>> report = jv.Report(*(jv.train(jv.QLearning(total_steps=1_000, name=name), env) for name in "ab"))
+        >>> report.summary()["agent"].tolist()
+        ['a', 'b']
     """
 
     def __init__(self, *sweeps: Runs | Pathlike) -> None:

@@ -30,7 +30,19 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Run:
-    """One seed in one setting. `policy` is a pure function from observations to greedy actions."""
+    """One seed in one setting.
+
+    Attributes:
+        seed: Its seed.
+        setting: Its values from the grid.
+        policy: A pure function from observations to greedy actions.
+        diverged: Whether its values diverged.
+
+    Example:
+        >>> run = jv.train(jv.QLearning(total_steps=1_000), jv.make_env("TwoCell"))[0]
+        >>> run.seed, run.diverged
+        (0, False)
+    """
 
     seed: int
     setting: dict[str, Any]
@@ -65,6 +77,11 @@ class Runs:
         seeds: Every seed. In a folder that has grown, a setting may lack some.
         keys: For each run, the number of its setting and its seed.
         unfinished: The same for the runs of a folder that have no result yet.
+
+    Example:
+        >>> runs = jv.train(jv.QLearning(total_steps=1_000), jv.make_env("TwoCell"))
+        >>> runs.metrics["episode_return"].shape
+        (1, 50)
     """
 
     def __init__(

@@ -25,7 +25,7 @@ _SOLVING = threading.Lock()
 _EXACT_WORK = 3e8  # outcomes × time limit; above this, a score comes from episodes
 
 
-def _greedy_returns(env: Env, own: Any, episodes: int) -> jax.Array:
+def _greedy_returns(env: Env, own: Any, episodes: int) -> Any:
     return evaluate(own[0], env, key_of(*own[1]), episodes)
 
 
@@ -63,6 +63,8 @@ def _table(policies: Policy, mdp: MDP) -> np.ndarray:
 
 def against_exact(policies: Policy, settings: Sequence[Setting]) -> dict[str, np.ndarray]:
     """See `Runs.against_exact`."""
+    if policies.has_memory:
+        raise InputError("A policy with memory has no table of values to compare. Its scores come from episodes.")
     tables, found = _table(policies, settings[0].env.mdp), np.empty((4, len(settings)))
     alike: dict[tuple[int, float], list[int]] = {}
     for run, setting in enumerate(settings):
@@ -127,7 +129,8 @@ def _reach(mdp: MDP, limit: int) -> tuple[np.ndarray, float]:
 def scores(policies: Policy, settings: Sequence[Setting], seeds: Sequence[int], size: int = 0) -> dict[str, np.ndarray]:
     """Each run's "score": its greedy policy's exact return in a small finite model, else its mean over episodes."""
     env, found = settings[0].env, {}
-    if env.origin and env.origin.mdp and env.mdp.next_state.size * (env.spec.max_steps or 1) <= _EXACT_WORK:
+    is_small = env.origin and env.origin.mdp and env.mdp.next_state.size * (env.spec.max_steps or 1) <= _EXACT_WORK
+    if is_small and not policies.has_memory:
         found = against_exact(policies, settings)
         if settings[0].evaluation.episodes is None:
             return {"score": found["exact_return"], **found}

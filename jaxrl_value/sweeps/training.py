@@ -14,6 +14,7 @@ from jaxrl_value.envs.base import Env
 from jaxrl_value.errors import check_number
 from jaxrl_value.experiments import format_1
 from jaxrl_value.experiments.plan import Evaluation, Grid, Sweep
+from jaxrl_value.networks.policies import Policy
 from jaxrl_value.parts.archive import pack, unpack
 from jaxrl_value.storage.folder import Folder
 from jaxrl_value.storage.ledger import Ledger
@@ -22,7 +23,7 @@ from jaxrl_value.sweeps import hosts
 from jaxrl_value.sweeps.agenda import Agenda, usable
 from jaxrl_value.sweeps.grouping import check_fits, train_groups
 from jaxrl_value.sweeps.progress import show_progress
-from jaxrl_value.sweeps.runs import Runs
+from jaxrl_value.sweeps.runs import Run, Runs
 from jaxrl_value.sweeps.signals import stop_on_signals
 from jaxrl_value.sweeps.starts import starts_of
 from jaxrl_value.sweeps.worker import Callback, Worker
@@ -40,11 +41,13 @@ def train(
     eval_episodes: int | None = None,
     eval_points: int | None = None,
     keep: str = "last",
-    start_from: Any = None,
+    start_from: Policy | Run | Runs | str | os.PathLike[str] | None = None,
 ) -> Runs:
     """Train every seed in every setting of the grid.
 
     Args:
+        agent: From `make_agent`, or made from its class.
+        env: From `make_env`.
         seeds: A count, for the seeds 0 to n − 1, or a list.
         grid: Values to try for each field: "gamma", "replay.capacity", or "env.gravity" for the environment's.
             Or a list of settings, each a dict from fields to values.
@@ -56,6 +59,11 @@ def train(
         eval_points: How many log points get a greedy return, the last among them. By default, as many as are cheap.
         keep: "last", or "best" for each run's policy with the highest greedy return, scored again on fresh episodes.
         start_from: A policy, a run, runs, or the path of a saved policy or a folder, whose weights the runs start with.
+
+    Example:
+        >>> runs = jv.train(jv.QLearning(total_steps=1_000), jv.make_env("TwoCell"), grid={"gamma": [0.5, 0.9]})
+        >>> runs.summary()["gamma"].tolist()
+        [0.5, 0.9]
     """
     check_number("checkpoint_seconds", checkpoint_seconds, 0)
     folder = None if out is None else Folder(out)

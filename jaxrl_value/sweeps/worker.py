@@ -64,7 +64,7 @@ class Worker:
         judged = {*player.points, *log_steps[-1:] * keeps_best}
 
         cycles, next_save = 1, time.monotonic() + self.checkpoint_seconds
-        with program.running(numbers, setting.env, state) as advance:
+        with program.running(numbers, setting, state) as advance:
             while done < log_steps[-1]:
                 ahead, began = log_steps[len(history) :], time.monotonic()
                 pause = next(

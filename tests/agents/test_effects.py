@@ -110,7 +110,7 @@ def static_fields():
 
 def test_the_cases_hold_every_field_of_every_class():
     held = {owner(agent, name) for agent in AGENTS.values() for name in all_fields(agent)}
-    kinds = {*COMPONENTS.values(), *(kind for kind, _ in RECIPES.values())}
+    kinds = {*COMPONENTS.values(), *(kind for kind, *_ in RECIPES.values())}
     assert held == {(kind, name) for kind in kinds for name in fields_of(kind())}
 
 

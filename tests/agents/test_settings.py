@@ -34,7 +34,7 @@ def parts(agent):
 @pytest.mark.parametrize("env_id", ENVS)
 def test_the_name_fixes_the_algorithm(env_id):
     env = jv.make_env(env_id)
-    for name, (kind, recipe) in RECIPES.items():
+    for name, (kind, recipe, *_) in RECIPES.items():
         if name not in TABULAR:
             agent = jv.make_agent(name, env)
             assert type(agent) is kind

@@ -80,7 +80,7 @@ def test_work_that_is_not_due_is_not_hoisted_out_of_its_condition():
 
 def test_a_lone_run_never_chooses_between_new_and_old():
     def double(count, x):
-        return repeat(count, lambda i, x: 2 * x, x)
+        return repeat(count, lambda i, x: (2 * x, ()), x)[0]
 
     assert " select(" not in jax.jit(double).lower(3, jnp.ones(9)).compile().as_text()
     assert jax.vmap(double, (None, 0))(3, jnp.arange(2)).tolist() == [0, 8]
@@ -88,7 +88,7 @@ def test_a_lone_run_never_chooses_between_new_and_old():
 
 
 def test_under_vmap_each_run_gets_its_own_count_and_idle_work_is_skipped():
-    counted = jax.vmap(jax.vmap(lambda n: repeat(n, lambda i, x: x + 1, 0)))(jnp.array([[0, 3], [1, 2]]))
+    counted = jax.vmap(jax.vmap(lambda n: repeat(n, lambda i, x: (x, 1), 0)[1]))(jnp.array([[0, 3], [1, 2]]))
     assert_array_equal(counted, [[0, 3], [1, 2]])
     calls = []
 

@@ -90,7 +90,7 @@ def test_a_lone_runs_ring_is_not_copied(env_id, num_envs):
     program, places = Program([setting], Layout.of([setting.traced], 1, jax.devices()[:1])), set()
     assert program.scratch_bytes < 10**6
     numbers = program.layout.numbers([setting.traced])
-    with program.running(numbers, setting.env, program.start(numbers, [0])) as advance:
+    with program.running(numbers, setting, program.start(numbers, [0])) as advance:
         for _ in range(3):
             state = advance([5], 1)[0]
             program.layout.rows(state)  # as a checkpoint does

@@ -1,0 +1,38 @@
+"""The classes that text and files may name."""
+
+import dataclasses
+from typing import TypeVar
+
+from jaxrl_value.errors import InputError
+
+Kind = TypeVar("Kind", bound=type)
+
+BUILT_IN: dict[str, type] = {}
+OWN: dict[str, type] = {}
+
+
+def register(kind: Kind) -> Kind:
+    """Make an agent's or a component's class known by its name.
+
+    Any class of your own trains, sweeps and saves without this. Once registered, it can also be written as text, as in
+    `--set value=HLGauss(51)`, and files that name it open without `agent=`.
+
+    Args:
+        kind: A subclass of one of the library's base classes, or a flax.linen module.
+
+    Example:
+        >>> @jv.register
+        ... class Patient(jv.QLearning):
+        ...     gamma: float = 0.999
+        >>> jv.make_agent("Patient", jv.make_env("TwoCell")).gamma
+        0.999
+    """
+    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
+        raise InputError(f"register takes the class of an agent, a component or a flax.linen module, not {kind!r}.")
+    if kind.__module__.startswith("jaxrl_value."):
+        BUILT_IN[kind.__name__] = kind
+    elif kind.__name__.lower() in map(str.lower, BUILT_IN):
+        raise InputError(f"The library has a {kind.__name__} already. Give your class another name.")
+    else:
+        OWN[kind.__name__] = kind
+    return kind
