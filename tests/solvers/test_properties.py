@@ -12,7 +12,7 @@ from jaxrl_value.errors import InputError
 from jaxrl_value.mdp.catalog import make_model
 from jaxrl_value.mdp.model import MDP
 from jaxrl_value.solvers.solution import evaluate_policy, solve
-from tests.models import exact
+from tests.solvers import exact
 
 METHODS = ("policy_iteration", "value_iteration", "modified_policy_iteration")
 SHAPE = (4, 2, 2)  # one shape, so one compilation

@@ -11,7 +11,7 @@ from jaxrl_value.mdp import precision
 from jaxrl_value.mdp.catalog import make_model
 from jaxrl_value.mdp.model import MDP
 from jaxrl_value.solvers.solution import evaluate_policy, solve
-from tests.models import exact
+from tests.solvers import exact
 
 GAMMA = 1 - 2**-11  # the same in float32
 MODELS = [make_model("RandomMDP", num_states=4, num_actions=2, num_outcomes=3, seed=seed) for seed in range(5)]

@@ -9,7 +9,7 @@ from jaxrl_value.mdp.catalog import make_model
 from jaxrl_value.mdp.model import MDP
 from jaxrl_value.solvers import ties
 from jaxrl_value.solvers.solution import solve
-from tests.models import exact
+from tests.solvers import exact
 
 METHODS = ("auto", "value_iteration", "policy_iteration", "modified_policy_iteration")
 SPARSE = {"step_reward": 0, "goal_reward": 1}

@@ -14,7 +14,7 @@ from jaxrl_value.mdp.catalog import make_model
 from jaxrl_value.mdp.model import MDP
 from jaxrl_value.solvers.iterative import induct
 from jaxrl_value.solvers.solution import evaluate_policy, solve
-from tests.models import exact
+from tests.solvers import exact
 
 each_method = pytest.mark.parametrize("method", ["value_iteration", "policy_iteration", "modified_policy_iteration"])
 
