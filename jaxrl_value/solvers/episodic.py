@@ -17,7 +17,7 @@ from jaxrl_value.solvers import graph
 from jaxrl_value.solvers.bellman import Estimate, Problem, action_values, backup, follow, greedy, rounding
 from jaxrl_value.solvers.iterative import iterate, patience
 from jaxrl_value.solvers.policy_iteration import policy_iteration
-from jaxrl_value.solvers.ties import normalize
+from jaxrl_value.solvers.ties import make_progress, normalize
 
 _ADVICE = "Use a gamma below 1, or a horizon."
 
@@ -105,7 +105,7 @@ class Episodic:
             )
 
     def policy(self, q: np.ndarray, method: str, max_iterations: int) -> np.ndarray:
-        """Best actions that also make progress. Bare ties could circle for ever and never collect the value.
+        """Best actions that also make progress.
 
         Where rounding could decide what is tied, the values are found again from rewards that have no unit.
         """
@@ -115,15 +115,8 @@ class Episodic:
             with contextlib.suppress(InputError):  # their last bits may make a cycle gain that only broke even
                 v, iterations = self._settle(self.restate(problem), np.zeros(len(q)), method, max_iterations)
                 if iterations < max_iterations:
-                    return self._progress(problem, action_values(problem, v[self.root]))
-        return self._progress(self.original, q)
-
-    def _progress(self, problem: Problem, q: np.ndarray) -> np.ndarray:
-        v = q.max(1, keepdims=True)
-        margin = 32 * rounding(problem, v)
-        ends = graph.can_end(problem) | (self.idle & (v <= margin))
-        reaches, policy = graph.way_out(problem, q >= v - margin, ends)
-        return np.where(reaches, policy, q.argmax(1)).astype(np.int32)
+                    return make_progress(problem, action_values(problem, v[self.root]), self.idle)[1]
+        return make_progress(self.original, q, self.idle)[1]
 
 
 def _prove(problem: Problem, v: np.ndarray, settle: Callable[[Problem], np.ndarray]) -> float:

@@ -93,6 +93,17 @@ def _approach(problem: Problem, allowed: Array, ends: Array, distance: Array) ->
     return first_best(xp.where(distance[:, None] < np.inf, merit >= best(merit)[:, None] - 1e-9 * furthest, allowed))
 
 
+def can_stay(problem: Problem, allowed: Array) -> Array:
+    """The `allowed` actions after which there is always another, [S, A], under jit."""
+
+    def prune(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        before = carry[0]
+        after = before & ~(_links(problem, before) & ~before.any(1)[problem.next_state]).any(2)
+        return after, (after != before).any()
+
+    return jax.lax.while_loop(lambda carry: carry[1], prune, (allowed, allowed.any()))[0]
+
+
 def endless(problem: Problem, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The maximal end components: sets of states among which `allowed` actions can circle for ever.
 

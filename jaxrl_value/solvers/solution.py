@@ -219,7 +219,7 @@ def _answer_concrete(question: _Question, request: _Request) -> Solution:
 
 
 def _solve_concrete(question: _Question, request: _Request) -> Solution:
-    episodic = question.horizon is None and question.gamma == 1
+    episodic = _may_be_episodic(question)
     whole, problem = question.problems(np if episodic or request.method == "policy_iteration" else jnp)
     mdp = question.mdp
     if not np.isfinite(whole.noise):  # `replace` does not check them
@@ -278,19 +278,36 @@ def _conclude(
         policy = question.policy
     elif task:
         policy = task.policy(q, request.method, left)
-    elif is_traced(doubt):
-
-        def resolve(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            return jnp.zeros_like(doubt), ties.break_ties(problem, estimate, carry[0], left, question.horizon)
-
-        # Under vmap a branch would always run. This loop runs once, and only if some member of the batch needs it.
-        policy = jax.lax.while_loop(lambda carry: carry[0].any(), resolve, (doubt, policy))[1]
+    elif is_traced(doubt) or _may_be_episodic(question):
+        policy = _traced_policy(question, problem, estimate, q, doubt, policy, left)
     elif np.asarray(doubt).any():
         place = jax.device_put if len(v) > SMALL else jax.device_get
         policy = ties.break_ties(place(problem), place(estimate), place(doubt), left, question.horizon)
     total = bound + _input_error(question, problem, v, bound, request.roundoff) if any(request.roundoff) else bound
     converged = total <= request.tol if request.strict else (bound <= request.tol) & (total < np.inf)
     return Solution(v, q, policy, total, converged, estimate.iterations)
+
+
+def _may_be_episodic(question: _Question) -> bool:
+    return question.horizon is None and (is_traced(question.gamma) or question.gamma == 1)
+
+
+def _traced_policy(
+    question: _Question, problem: Problem, estimate: Estimate, q: Array, doubt: Array, policy: Array, left: Array
+) -> Array:
+    """The greedy `policy` with its ties broken, under jit."""
+    if _may_be_episodic(question):
+        episodic = problem.gamma == 1
+        policy = ties.progress_after_sweeps(problem, q, estimate.iterations, episodic, policy)
+        if not is_traced(question.gamma):
+            return policy
+        doubt &= ~episodic
+
+    def resolve(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jnp.zeros_like(doubt), ties.break_ties(problem, estimate, carry[0], left, question.horizon)
+
+    # Under vmap a branch would always run. This loop runs once, and only if some member of the batch needs it.
+    return jax.lax.while_loop(lambda carry: carry[0].any(), resolve, (doubt, policy))[1]
 
 
 @compiled

@@ -7,6 +7,7 @@ progress.
 """
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_value.mdp.precision import is_traced
@@ -21,7 +22,9 @@ from jaxrl_value.solvers.bellman import (
     compiled_action_values,
     count,
     expect,
+    first_best,
     relative_error,
+    rounding,
     while_loop,
     without_endings,
 )
@@ -33,6 +36,7 @@ LARGE = 200_000  # outcomes, above which close actions get no more sweeps, and m
 PAIRS = 4  # of sweeps between two looks at the change
 REWARD_BITS = 42
 UNDERFLOW = 1e-290
+MARGIN = 32  # roundings within which undiscounted actions are tied
 
 
 def _resolution(problem: Problem) -> Array:
@@ -77,6 +81,32 @@ def break_ties(
         earlier = induct(normalize(problem), horizon - 1).v
         w = (earlier if isinstance(w, jax.Array) else np.asarray(earlier)) - baseline
     return graph.way_out(problem, _tied(shifted, w, abs(baseline)), reward > 0)[1]
+
+
+def make_progress(problem: Problem, q: Array, idle: Array, roundings: Array = MARGIN) -> tuple[Array, Array]:
+    """With no discount: whether each state's best actions lead to an end, and a policy that heads there.
+
+    Bare ties could circle for ever and never collect the value. Being `idle` is an end only where that value is 0.
+    """
+    v = best(q)[:, None]
+    margin = roundings * rounding(problem, v)
+    reaches, policy = graph.way_out(problem, q >= v - margin, graph.can_end(problem) | (idle & (v <= margin)))
+    return reaches, q.__array_namespace__().where(reaches, policy, first_best(q)).astype(np.int32)
+
+
+def progress_after_sweeps(problem: Problem, q: Array, sweeps: Array, wanted: Array, policy: Array) -> Array:
+    """The policy of `make_progress` under jit, or `policy` if that is not `wanted`.
+
+    Each sweep may lift a free loop one rounding above its way out, so states that find none widen their margin.
+    """
+    idle = graph.can_stay(problem, wanted & (problem.reward == 0))
+
+    def widen(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        reaches, policy = make_progress(problem, q, idle, carry[1][:, None])
+        again = ~reaches & (carry[1] < MARGIN * sweeps)
+        return again.any(), jnp.where(again, MARGIN, 1) * carry[1], policy
+
+    return jax.lax.while_loop(lambda carry: carry[0], widen, (wanted, jnp.full(len(q), float(MARGIN)), policy))[2]
 
 
 def _unit_of(problem: Problem) -> Array:
