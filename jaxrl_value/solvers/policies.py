@@ -10,6 +10,7 @@ from jaxrl_value.mdp.convert import Outcomes
 from jaxrl_value.mdp.model import MDP
 from jaxrl_value.mdp.precision import is_traced
 from jaxrl_value.solvers.bellman import Array, compiled
+from jaxrl_value.solvers.labels import by_position
 
 
 def read_policy(mdp: MDP, policy: Any) -> Array:
@@ -21,7 +22,7 @@ def read_policy(mdp: MDP, policy: Any) -> Array:
         if policy != "uniform":
             raise unknown("policy", policy, ["uniform"])
         return mdp.legal / mdp.legal.sum(1, keepdims=True)
-    policy = checks.numbers("policy", policy)
+    policy = checks.numbers("policy", by_position(mdp, policy))
     pairs = mdp.num_states, mdp.num_actions
     if policy.shape not in (pairs[:1], pairs):
         raise InputError(f"policy must be {pairs[:1]} actions or {pairs} probabilities, not of shape {policy.shape}.")
@@ -29,7 +30,9 @@ def read_policy(mdp: MDP, policy: Any) -> Array:
         return policy.astype(np.int32) if policy.ndim == 1 else policy
 
     if policy.ndim == 1:
-        blank = _excused(mdp, (policy == -1) | np.isnan(policy))
+        missing = (policy == -1) | np.isnan(policy)
+        blank = _excused(mdp, missing)
+        checks.refuse(missing & ~blank, policy, mdp.place, "the policy gives no action, and the state is not terminal")
         problem = f"the policy's action {{}} is not one from 0 to {mdp.num_actions - 1}"
         checks.refuse(~np.isin(policy, np.arange(mdp.num_actions)) & ~blank, policy, mdp.place, problem)
         policy = np.where(blank, -1, policy.astype(np.float64)).astype(np.int32)
