@@ -91,6 +91,7 @@ def names_states(value: Any) -> bool:
 
 def state_mask(name: str, value: Any, num_states: int) -> np.ndarray:
     """Some of the states, as an [S] mask, from such a mask or from their numbers."""
+    value = False if value is None else value
     listed = names_states(value)
     given = numbers(name, (sorted(value) if isinstance(value, Set) else value[0]) if listed else value)
     binary = np.isin(given, (0, 1)).all()

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -31,6 +32,7 @@ OTHER_SPELLINGS = {
     "reward": "rt rt1 rewardt rewardt1 rew rewards payoff immediatereward expectedreward",
     "terminal": "isterminal isdone isterminated termination terminates terminals dones",
 }
+DELIMITERS = ",;\t|"
 TITLE_LINES = 50  # that may stand above the header
 _UNNAMED = re.compile(r"\W*|Unnamed: \d+")  # the second is what pandas makes of a blank heading
 _NUMERIC = re.compile(r"\W*(\d[\d\We]*|inf\w*\W*)", re.IGNORECASE)
@@ -88,10 +90,17 @@ def _columns(cells: list[str]) -> list[str | None]:
 
 
 def likeliest_header(text: str) -> Header:
-    """The row near the top that names the most columns."""
+    """The row near the top that names the most columns. It may be a comment, as `np.savetxt` writes it."""
     top = "\n".join(text.split("\n", TITLE_LINES)[:TITLE_LINES])
-    rows = (Header(mark, line, cells, _columns(cells)) for mark in ",;\t|" for line, cells in records(top, mark))
-    return max(rows, key=Header.found, default=Header(",", 1, [], []))
+    rows = (Header(mark, line, cells, _columns(cells)) for mark in DELIMITERS for line, cells in records(top, mark))
+    comments = (
+        Header(mark, line, cells, _columns(cells))
+        for mark in DELIMITERS
+        for line, comment in enumerate(top.split("\n"), 1)
+        if comment.startswith("# ") and (cells := [cell.strip() for cell in comment[2:].split(mark)])
+    )
+    whole = (header for header in comments if header.found() == len(REQUIRED))
+    return max(itertools.chain(rows, whole), key=Header.found, default=Header(",", 1, [], []))
 
 
 def is_table(text: str) -> bool:

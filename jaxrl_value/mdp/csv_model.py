@@ -13,11 +13,11 @@ from jaxrl_value.errors import InputError, unknown
 from jaxrl_value.mdp.checks import MAX_REWARD, SUM_TOLERANCE
 from jaxrl_value.mdp.convert import Outcomes, listed_pairs, pad
 from jaxrl_value.mdp.csv_header import REQUIRED, check_header, likeliest_header, records
-from jaxrl_value.mdp.csv_numbers import check_unambiguous, check_whole, decimal_mark, read_number
+from jaxrl_value.mdp.csv_numbers import check_unambiguous, check_whole, decimal_mark, read_number, whole_number
 from jaxrl_value.mdp.text_map import read_text
 
-FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0", "x"), True)
-FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "0,0", ""), False)
+FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "x"), True)
+FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0", ""), False)
 
 
 class Transition(NamedTuple):
@@ -45,6 +45,8 @@ def _transitions(text: str) -> Iterator[Transition]:
     body = {line: cells for line, cells in records(text, delimiter) if line > header.line and cells != header.cells}
     check_header(header, list(body.values()))
     rows = {line: dict(zip(columns, cells, strict=False)) for line, cells in body.items()}
+    _restore_whole_numbers(rows, "state", "next_state")
+    _restore_whole_numbers(rows, "action")
     probabilities, rewards = ([row.get(column, "") for row in rows.values()] for column in ("probability", "reward"))
     mark = decimal_mark(probabilities, rewards, delimiter)
     exposed = list(_before_ignored(columns, list(body.values()))) if delimiter == "," else []
@@ -57,6 +59,21 @@ def _transitions(text: str) -> Iterator[Transition]:
             yield _transition(line, row, mark)
         except InputError as error:
             raise InputError(f"Line {line}: {error}") from None
+
+
+def _restore_whole_numbers(rows: dict[int, dict[str | None, str]], *columns: str) -> None:
+    """Where `columns` hold only whole numbers, write 3.0 as 3, and a missing one, nan, as nothing."""
+    cells = {row[column] for row in rows.values() for column in columns if column in row}
+    plain = {cell: whole_number(cell) for cell in cells - {"", "nan"}}
+    if None in plain.values() or all(cell == number for cell, number in plain.items()):
+        return
+    for column in columns:
+        spelled: dict[str, str] = {}
+        for line, row in rows.items():
+            cell = row.get(column, "")
+            row[column] = number = plain.get(cell) or ""
+            if number and spelled.setdefault(number, cell) != cell:
+                raise InputError(f"Line {line}: is the {column} {cell!r} the same as {spelled[number]!r} above?")
 
 
 def _before_ignored(columns: list[str | None], rows: list[list[str]]) -> Iterator[tuple[str, int, bool]]:
@@ -72,7 +89,8 @@ def _before_ignored(columns: list[str | None], rows: list[list[str]]) -> Iterato
 
 
 def _transition(line: int, row: dict[str | None, str], mark: str | None) -> Transition:
-    terminal = FLAGS.get(row.get("terminal", "").lower())
+    flag = row.get("terminal", "")
+    terminal = FLAGS.get(whole_number(flag) or flag.lower())
     if terminal is None:
         raise InputError(f"terminal must be true or false, not {row['terminal']!r}.")
     if terminal and not row.get("next_state"):

@@ -1,5 +1,6 @@
 """Numbers as people and spreadsheets write them, with a decimal point or a decimal comma."""
 
+import decimal
 import re
 from collections.abc import Iterable
 
@@ -9,6 +10,7 @@ _PLAIN = str.maketrans("−", "-", "\u00a0\u202f")  # the spaces are those that 
 _ACCOUNTING = re.compile(r"^\((\d.*)\)$|^(\d.*)-$")  # a loss of 400 as (400) or 400-
 _ONE_GROUP = re.compile(r"([-+]?[1-9]\d{0,2})([.,])(\d{3})")  # thousands, or three decimals
 _GROUPS = re.compile(r"[-+]?[1-9]\d{0,2}([.,' ’])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
+_DECIMAL = re.compile(r"[-+]?\d+([.,]\d*)?(e[-+]\d\d?)?", re.IGNORECASE)
 
 
 def _terms(cell: str) -> list[str]:
@@ -64,3 +66,14 @@ def read_number(column: str, cell: str) -> float:
         return numerator / (denominator[0] if denominator else 1) / (100 if cell.endswith("%") else 1)
     except (ValueError, ZeroDivisionError):
         raise InputError(f"the {column} {cell!r} is not a plain number, such as 0.25, 25% or 1/4.") from None
+
+
+def whole_number(cell: str) -> str | None:
+    """The digits of a whole number, which may have been saved as 3.0 or 3.000e+00; None for anything else."""
+    if not (parts := _DECIMAL.fullmatch(cell)):
+        return None
+    if not parts.lastindex:
+        return cell
+    number = decimal.Decimal(cell.replace(",", "."))
+    whole = number.to_integral_value()
+    return None if whole != number else f"{whole:f}" if whole else "0"

@@ -23,6 +23,8 @@ def from_arrays(transitions: Any, rewards: Any, terminal: Any, action_first: boo
         return from_sparse(transitions, rewards, terminal)
     if action_first and _is_sparse(rewards) and isinstance(rewards, Sequence):
         rewards = [matrix.toarray() for matrix in rewards]
+    elif hasattr(rewards, "toarray"):
+        rewards = rewards.toarray()
 
     def ours(name: str, value: Any) -> np.ndarray:
         array = numbers(name, value)
@@ -38,7 +40,7 @@ def from_arrays(transitions: Any, rewards: Any, terminal: Any, action_first: boo
     def look_up(table: np.ndarray) -> Callable[..., np.ndarray]:
         return lambda pair, successor: table[*np.divmod(pair, shape[1]), successor]
 
-    if names_states(terminal) or ours("terminal", terminal).ndim < 2:
+    if terminal is None or names_states(terminal) or ours("terminal", terminal).ndim < 2:
         return _outcomes(shape, *entries, look_up(paid), state_mask("terminal", terminal, shape[0]))
     ends = look_up(mask("terminal", ours("terminal", terminal), dense.shape))
     return _outcomes(shape, *entries, look_up(paid), np.zeros(shape[0], bool), ends)
@@ -72,6 +74,8 @@ def from_sparse(transitions: Any, rewards: Any, terminal: Any) -> Outcomes:
     matrix = _stack("P", transitions)
     num_states = matrix.shape[1]
     shape = num_states, matrix.shape[0] // num_states
+    if sparse.issparse(rewards) and rewards.shape in (shape, shape[:1]):
+        rewards = rewards.toarray()
     if isinstance(transitions, Sequence) and not _is_sparse(rewards) and numbers("R", rewards).ndim == 3:
         rewards = [sparse.csr_array(block) for block in np.asarray(rewards, np.float64)]
     if _is_sparse(rewards):

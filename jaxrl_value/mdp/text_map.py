@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jaxrl_value.errors import InputError
 
@@ -18,7 +19,7 @@ def parse_map(desc: str | Sequence[str], characters: str) -> tuple[str, ...]:
     """The rows of a rectangular map made of `characters`, in either case. Blank lines and spaces mean nothing."""
     lines = desc.split("\n") if isinstance(desc, str) else desc
     try:
-        texts = {number: line if isinstance(line, str) else "\t".join(line) for number, line in enumerate(lines, 1)}
+        texts = {number: line if isinstance(line, str) else _join(line) for number, line in enumerate(lines, 1)}
     except TypeError:
         raise InputError("A map must be text, or a list with a string for each row.") from None
     _refuse_empty_cells(texts)
@@ -34,6 +35,11 @@ def parse_map(desc: str | Sequence[str], characters: str) -> tuple[str, ...]:
         if len(row) != width:
             raise InputError(f"Map line {number} has {len(row)} cells, but the first has {width}.")
     return tuple(rows.values())
+
+
+def _join(cells: Any) -> str:
+    """A row of cells as one line. Gymnasium keeps each as a byte."""
+    return "\t".join(cell.decode("latin-1") if isinstance(cell, bytes) else cell for cell in cells)
 
 
 def _refuse_empty_cells(lines: dict[int, str]) -> None:

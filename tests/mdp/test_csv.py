@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
@@ -163,3 +164,20 @@ def test_a_start_that_names_a_numbered_state(tmp_path):
         assert mdp.start.tolist() == [1, 0, 0]
     with pytest.raises(InputError, match="start: the probabilities sum to 2"):
         mdp.replace(start=[1, 1, 0])
+
+
+@pytest.mark.parametrize("form", ["%.18e", "%.1f", "%.3f"])
+def test_a_table_of_floats_from_savetxt(tmp_path, form):
+    rows = [[10, 1, np.nan, 1, 8, 1], [2, 0, 10, 1, 1, 0]]
+    np.savetxt(tmp_path / "model.csv", rows, form, ",", header="Saved\nstate,action,next_state,p,r,done")
+    mdp = MDP.from_csv(tmp_path / "model.csv")
+    assert (mdp.state_names, mdp.action_names) == (("2", "10"), ("0", "1"))
+    assert_allclose(solve(mdp, 0.5).v, [5, 8])
+
+
+def test_only_whole_numbers_lose_their_decimals(read):
+    header = "# state,action,next_state,p,r,done\ns,a,s',p,r\n"
+    assert read(header + "0,go,1.0,1,0\n1,go,0.0,1,0").state_names == ("0", "1")
+    assert read(header + "1.0,go,1.10,1,0\n1.10,go,1.0,1,0").state_names == ("1.0", "1.10")
+    with pytest.raises(InputError, match=r"Line 4: is the state '1\.000' the same as '1'"):
+        read(header + "1,go,1,1,0\n1.000,stay,1,1,0")
