@@ -1,7 +1,9 @@
 """Padded outcome lists, and how a function or a Gymnasium table becomes one."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +14,10 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxrl_value.errors import InputError, check_count
 from jaxrl_value.mdp.checks import check_concrete, check_size
-from jaxrl_value.mdp.precision import float64
-from jaxrl_value.mdp.widening import widen
+from jaxrl_value.mdp.precision import Roundoff, float64
+from jaxrl_value.mdp.widening import FLOAT32_ROUNDOFF, widen
+
+MOST_PROBED = 10**7  # outcomes tabulated to see what the rounding of each entry of one table does
 
 
 class Outcomes(NamedTuple):
@@ -44,8 +48,11 @@ def pad(shape: tuple[int, int], pair: np.ndarray, listed: Outcomes) -> Outcomes:
 
 def from_function(
     step: Callable[[jax.Array, jax.Array], Any], num_states: int, num_actions: int
-) -> tuple[Outcomes, bool]:
-    """A JAX function, tabulated in float64 over every state and action, and whether float32 has rounded any of it."""
+) -> tuple[Outcomes, Roundoff]:
+    """A JAX function, tabulated in float64 over every state and action, and what float32 has done to it.
+
+    The `reward_shift` is an amount, not yet a share: the largest reward depends on which actions are legal.
+    """
     check_count("num_states", num_states)
     check_count("num_actions", num_actions)
 
@@ -61,12 +68,42 @@ def from_function(
 
     program, rounded = _trace(outcomes)  # refuses a bad or huge model before it is built
     check_concrete(program.consts)
+
+    @functools.lru_cache(1)
+    def compile_table(jaxpr: Any) -> Callable[..., Any]:
+        def one(tables: list[Any], state: jax.Array, action: jax.Array) -> Any:
+            return jaxpr_as_fun(ClosedJaxpr(jaxpr, tables))(state, action)
+
+        return jax.jit(jax.vmap(jax.vmap(one, (None, None, 0)), (None, 0, None)))
+
+    def tabulate(wide: ClosedJaxpr) -> Outcomes:
+        columns = compile_table(wide.jaxpr)(wide.consts, np.arange(num_states), np.arange(num_actions))
+        return Outcomes(*jax.device_get(columns))
+
     with float64():
-        wide, marked = widen(program)
-        table = jax.jit(jax.vmap(jax.vmap(jaxpr_as_fun(wide), (None, 0)), (0, None)))
-        index = program.in_avals[0].dtype
-        columns = table(np.arange(num_states, dtype=index), np.arange(num_actions, dtype=index))
-        return Outcomes(*jax.device_get(columns)), rounded or marked
+        size = num_states * num_actions * math.prod(program.out_avals[0].shape)
+        wide = widen(program, MOST_PROBED // max(size, 5000))
+        table = tabulate(wide.program)
+        share = FLOAT32_ROUNDOFF * (rounded or wide.narrow)
+        return table, Roundoff(share, share, *_shifts(table, (map(tabulate, group) for group in wide.variants)))
+
+
+def _shifts(table: Outcomes, groups: Iterable[Iterable[Outcomes]]) -> tuple[float, float]:
+    """The most that one action's probabilities, and that one reward, move in `table` if each group does its worst."""
+    usable = (table.probability > 0) & np.isfinite(table.reward)
+    reward = np.where(usable, table.reward, 0.0)
+
+    def distance(varied: Outcomes) -> np.ndarray:
+        moved = usable & ((table.next_state != varied.next_state) | (table.terminal != varied.terminal))
+        chance = np.nan_to_num(abs(1.0 * table.probability - varied.probability)) + moved
+        return np.stack([chance, abs(np.where(usable, varied.reward, 0.0) - reward)])
+
+    total = sum(functools.reduce(np.maximum, map(distance, group)) for group in groups)
+    if not isinstance(total, np.ndarray):
+        return 0.0, 0.0
+    if not np.isfinite(total).all():
+        return 1.0, 0.0
+    return 2 * total[0].sum(-1).max(), total[1].max()  # rescaling may double the first
 
 
 def _trace(outcomes: Callable[..., Any]) -> tuple[ClosedJaxpr, bool]:

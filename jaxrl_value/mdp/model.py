@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl_value.errors import InputError, check_count, unknown
 from jaxrl_value.mdp import checks, convert, matrices
 from jaxrl_value.mdp.layout import Grid
-from jaxrl_value.mdp.precision import is_traced
+from jaxrl_value.mdp.precision import Roundoff, is_traced, roundoff
 
 _STATIC = {"static": True}
 
@@ -22,21 +22,43 @@ _STATIC = {"static": True}
 class MDP:
     """A finite Markov decision process, as K outcomes for each of S states and A actions.
 
-    Build one with a `from_` constructor, which checks it. Each of them takes the keywords of `from_outcomes`.
-    An ending belongs to an outcome: its reward is paid, and nothing follows it. Padding has probability 0.
+    Build one with a `from_` constructor, which checks it. An ending belongs to an outcome: its reward is paid, and
+    nothing follows it.
+
+    Attributes:
+        next_state: The successor of each outcome, int32 [S, A, K].
+        probability: The chance of each outcome, [S, A, K]. Padding has 0.
+        reward: What each outcome pays, [S, A, K].
+        terminal: Whether each outcome ends the episode, [S, A, K].
+        legal: The actions allowed, [S, A]. An illegal one stays in place and pays nothing.
+        start: The chance that an episode starts in each state, [S].
+        name: What reports call the model.
+        max_steps: Its time limit as an environment, if any. The solvers do not apply it.
+        state_names: A name for each state, if it has any.
+        action_names: A name for each action, if it has any.
+        grid: The map on which its states lie, if any.
+        roundoff: What float32 took from its numbers before it was built, if anything. Error bounds allow for it.
+        num_states: S.
+        num_actions: A.
+
+    Example:
+        >>> mdp = jv.make_env("FrozenLake-v1").mdp
+        >>> mdp.num_states, mdp.num_actions, mdp.next_state.shape
+        (16, 4, (16, 4, 3))
     """
 
-    next_state: np.ndarray  # int32 [S, A, K]
-    probability: np.ndarray  # [S, A, K]
-    reward: np.ndarray  # [S, A, K]
-    terminal: np.ndarray  # bool [S, A, K]
-    legal: np.ndarray  # bool [S, A]; an illegal action stays in place and pays nothing
-    start: np.ndarray  # [S] probabilities
+    next_state: np.ndarray
+    probability: np.ndarray
+    reward: np.ndarray
+    terminal: np.ndarray
+    legal: np.ndarray
+    start: np.ndarray
     name: str = dataclasses.field(default="MDP", metadata=_STATIC)
-    max_steps: int | None = dataclasses.field(default=None, metadata=_STATIC)  # as an environment only
+    max_steps: int | None = dataclasses.field(default=None, metadata=_STATIC)
     state_names: tuple[str, ...] | None = dataclasses.field(default=None, metadata=_STATIC)
     action_names: tuple[str, ...] | None = dataclasses.field(default=None, metadata=_STATIC)
     grid: Grid | None = dataclasses.field(default=None, metadata=_STATIC)
+    roundoff: Roundoff | None = None
 
     @property
     def num_states(self) -> int:
@@ -50,7 +72,17 @@ class MDP:
         return f"MDP({self.name!r}, states × actions × outcomes = {np.shape(self.next_state)})"
 
     def replace(self, **changes: Any) -> "MDP":
-        """A copy with other fields, which may be traced. Only a concrete `start` is checked, as in `starting_at`."""
+        """A copy with other fields, which may be traced.
+
+        Args:
+            **changes: New values of any attributes. `reward` may be [S], [S, A] or [S, A, K], and -inf in it bars an
+                action. A concrete `start` is read as in `starting_at`.
+
+        Example:
+            >>> mdp = jv.make_env("TwoCell").mdp
+            >>> jv.solve(mdp.replace(reward=3 * mdp.reward), gamma=0.5).v.round(3)
+            array([4., 2.])
+        """
         mdp = dataclasses.replace(self, **changes)
         if "start" in changes and not is_traced(mdp.start) and np.ndim(mdp.start) < 2:
             mdp = mdp.starting_at(mdp.start)
@@ -63,24 +95,65 @@ class MDP:
         return mdp
 
     def starting_at(self, start: Any) -> "MDP":
-        """A copy whose episodes start in the state of this name, or else of this number."""
+        """A copy whose episodes start elsewhere.
+
+        Args:
+            start: A state's name, or else its number, or [S] probabilities.
+
+        Example:
+            >>> mdp = jv.make_env("TwoCell").mdp
+            >>> mdp.starting_at("L2").start
+            array([0., 1.])
+        """
         start = str(start) if str(start) in (self.state_names or ()) else start
         return dataclasses.replace(self, start=_start_distribution(start, self.num_states, self.state_names))
 
     def state_name(self, state: int) -> str:
+        """The name of a state, or its number as text.
+
+        Args:
+            state: Its number.
+
+        Example:
+            >>> jv.make_env("TwoCell").mdp.state_name(1)
+            'L2'
+        """
         return self.state_names[state] if self.state_names else str(state)
 
     def action_name(self, action: int) -> str:
+        """The name of an action, or its number as text.
+
+        Args:
+            action: Its number.
+
+        Example:
+            >>> jv.make_env("TwoCell").mdp.action_name(1)
+            'right'
+        """
         return self.action_names[action] if self.action_names else str(action)
 
     def finished(self) -> np.ndarray:
-        """The states, such as goals, in which every action stays, pays nothing and ends, [S]."""
+        """The states, such as goals, in which every action stays, pays nothing and ends, as an [S] mask.
+
+        Example:
+            >>> np.flatnonzero(jv.make_env("FrozenLake-v1").mdp.finished()).tolist()
+            [5, 7, 11, 12, 15]
+        """
         stays = self.next_state == np.arange(self.num_states)[:, None, None]
         matters = (self.probability > 0) & self.legal[..., None]
         return ((stays & self.terminal & (self.reward == 0)) | ~matters).all((1, 2))
 
     def place(self, state: int, action: int | None = None) -> str:
-        """How an error message points to a state, or to an action in it."""
+        """How an error message points to a state, or to an action in it.
+
+        Args:
+            state: The state's number.
+            action: The action's number, if one is meant.
+
+        Example:
+            >>> print(jv.make_env("TwoCell").mdp.place(0, 1))
+            State 'L1', action 'right'
+        """
         text = f"State {self.state_names[state]!r}" if self.state_names else f"State {state}"
         if action is None:
             return text
@@ -104,12 +177,27 @@ class MDP:
     ) -> "MDP":
         """A model from [S, A, K] arrays. All but `next_state` may leave out trailing axes.
 
-        `legal` is an [S, A] mask, and a reward of -inf also makes its action illegal. What the arrays hold for an
-        illegal action is ignored.
-        `start` is a state, by number or name, or [S] probabilities.
+        Args:
+            next_state: The successor of each outcome. Repeated ones add up.
+            probability: The chance of each outcome. Pad with 0.
+            reward: What each outcome pays. A reward of -inf makes its action illegal.
+            terminal: Whether each outcome ends the episode.
+            legal: An [S, A] mask of the actions allowed. What the arrays hold for the others is ignored.
+            start: A state, by number or name, or [S] probabilities.
+            name: What reports call the model.
+            max_steps: Its time limit as an environment.
+            state_names: A different name for each state.
+            action_names: A different name for each action.
+            grid: The map on which the states lie, for plots.
+
+        Example:
+            >>> coin = jv.MDP.from_outcomes([[[0, 0]]], 0.5, [[[1, 0]]], [[[False, True]]])  # paid until tails
+            >>> jv.solve(coin, gamma=1).v.round(3)
+            array([1.])
         """
         checks.check_concrete(next_state, probability, reward, terminal, legal, start)
         next_state = checks.numbers("next_state", next_state)
+        terminal = False if terminal is None else terminal
         if next_state.ndim != 3:
             raise InputError(f"next_state must have shape [states, actions, outcomes], not {next_state.shape}.")
         shape = next_state.shape
@@ -130,68 +218,140 @@ class MDP:
             action_names=checks.names("action_names", action_names, shape[1]),
             grid=grid,
         )
-        return _finish(draft)
+        return _built_from(_finish(draft), probability, reward)
 
     @classmethod
     def from_arrays(
         cls, P: Any, R: Any, *, terminal: Any = False, action_first: bool | None = None, **options: Any
     ) -> "MDP":
-        """A model from dense arrays: P is [S, A, S'], and R is [S], [S, A] or [S, A, S'].
+        """A model from dense arrays.
 
-        `terminal` marks the states whose entry ends an episode, by their numbers or as an [S] mask, or the transitions
-        that do, [S, A, S']. With `action_first`, arrays of three axes are pymdptoolbox's [A, S, S'], or lists of an
-        [S, S'] matrix per action.
+        Args:
+            P: The transition probabilities, [S, A, S'].
+            R: The rewards, [S], [S, A] or [S, A, S'].
+            terminal: The states whose entry ends an episode, by their numbers or as an [S] mask, or the transitions
+                that do, [S, A, S'].
+            action_first: Whether arrays of three axes are pymdptoolbox's [A, S, S'], or lists of an [S, S'] matrix per
+                action.
+            **options: The keywords of `from_outcomes`, such as `legal`, `start` and `state_names`.
+
+        Example:
+            >>> P = [[[1, 0], [0, 1]], [[0, 1], [1, 0]]]  # stay, or switch
+            >>> jv.solve(jv.MDP.from_arrays(P, R=[0, 1]), gamma=0.5).v.round(3)
+            array([1., 2.])
         """
         checks.check_concrete(P, R, terminal)
-        return cls.from_outcomes(*matrices.from_arrays(P, R, terminal, action_first), **options)
+        mdp = cls.from_outcomes(*matrices.from_arrays(P, R, terminal, action_first), **options)
+        return _built_from(mdp, P, R)
 
     @classmethod
     def from_sparse(
         cls, P: Any, R: Any, *, terminal: Any = False, s_indices: Any = None, a_indices: Any = None, **options: Any
     ) -> "MDP":
-        """A model from SciPy matrices: P is one [S, S'] matrix per action, or one with a row per state × A + action.
+        """A model from SciPy's sparse matrices.
 
-        R is [S], [S, A], or laid out like P. `terminal` marks the states whose entry ends an episode, by their numbers
-        or as an [S] mask. With QuantEcon's `s_indices` and `a_indices`, row i of P and entry i of R are those of that
-        state and action, and a pair that is not listed is illegal.
+        Args:
+            P: One [S, S'] matrix per action, or one with a row per state × A + action.
+            R: The rewards, [S], [S, A], or laid out like `P`.
+            terminal: The states whose entry ends an episode, by their numbers or as an [S] mask.
+            s_indices: As in QuantEcon, the state of each row of `P` and each entry of `R`.
+            a_indices: The action of each. A pair that is not listed is illegal.
+            **options: The keywords of `from_outcomes`, such as `legal`, `start` and `state_names`.
+
+        Example:
+            >>> from scipy import sparse
+            >>> P = [sparse.eye_array(2), sparse.csr_array([[0, 1], [1, 0]])]  # stay, or switch
+            >>> jv.solve(jv.MDP.from_sparse(P, R=[0, 1]), gamma=0.5).v.round(3)
+            array([1., 2.])
         """
         checks.check_concrete(P, R, terminal, s_indices, a_indices)
-        if s_indices is not None or a_indices is not None:
-            P, R = matrices.spread_pairs(P, R, s_indices, a_indices)
-        return cls.from_outcomes(*matrices.from_sparse(P, R, terminal), **options)
+        listed = s_indices is not None or a_indices is not None
+        rows, paid = matrices.spread_pairs(P, R, s_indices, a_indices) if listed else (P, R)
+        return _built_from(cls.from_outcomes(*matrices.from_sparse(rows, paid, terminal), **options), P, R)
 
     @classmethod
     def from_function(cls, step: Callable[..., Any], num_states: int, num_actions: int, **options: Any) -> "MDP":
-        """A model from `step(state, action) -> (next_state, probability, reward, terminal)`, each [K], in JAX.
+        """A model from a JAX function, which runs in 64 bits whatever your JAX settings are.
 
-        It runs in float64, whatever your JAX settings are.
+        Args:
+            step: From a state and an action to (next_state, probability, reward, terminal), each [K] or a scalar.
+            num_states: S.
+            num_actions: A.
+            **options: The keywords of `from_outcomes`, such as `legal`, `start` and `state_names`.
+
+        Example:
+            >>> def step(state, action):  # wait, or move on towards a prize in state 2
+            ...     ahead = jnp.minimum(state + action, 2)
+            ...     return ahead, 1.0, ahead == 2, ahead == 2
+            >>> jv.solve(jv.MDP.from_function(step, num_states=3, num_actions=2), gamma=0.5).v.round(3)
+            array([0.5, 1. , 1. ])
         """
-        outcomes, rounded = convert.from_function(step, num_states, num_actions)
+        outcomes, off = convert.from_function(step, num_states, num_actions)
         mdp = cls.from_outcomes(*outcomes, **options)
-        # By that type the solvers know to allow for the rounding of probabilities and rewards.
-        return mdp.replace(probability=mdp.probability.astype(np.float32)) if rounded else mdp
+        scale = abs(mdp.reward).max() if off.reward_shift else 1
+        return _rounded(mdp, off._replace(reward_shift=off.reward_shift / scale) if scale else Roundoff(0, 0, 1, 0))
 
     @classmethod
     def from_gymnasium(cls, env: Any, **options: Any) -> "MDP":
-        """A model from a Gymnasium environment that has a `P` table, or from such a table itself."""
+        """A model from Gymnasium's table of transitions.
+
+        Args:
+            env: An environment that has a `P` table, or the table. `TransformReward`, `ClipReward` and `TimeLimit`
+                apply. Any other wrapper that may change the task is refused.
+            **options: The keywords of `from_outcomes`, such as `legal`, `start` and `state_names`.
+
+        Example:
+            >>> import gymnasium
+            >>> jv.MDP.from_gymnasium(gymnasium.make("FrozenLake-v1"))
+            MDP('FrozenLake-v1', states × actions × outcomes = (16, 4, 3))
+        """
         core = getattr(env, "unwrapped", env)
         if getattr(core, "fickle_passenger", False):
             raise InputError("Taxi with fickle_passenger has no exact model: its table leaves out the change of mind.")
-        outcomes, legal = convert.from_table(getattr(core, "P", core))
+        table = getattr(core, "P", core)
+        outcomes, legal = convert.from_table(table)
         found: dict[str, Any] = {"legal": legal, "start": getattr(core, "initial_state_distrib", 0)}
         if spec := getattr(env, "spec", None):
             found |= {"name": spec.id, "max_steps": spec.max_episode_steps}
-        return cls.from_outcomes(*outcomes, **found | options)
+        if core is not env:
+            from jaxrl_value.mdp.wrappers import apply_wrappers
+
+            reward, found["max_steps"] = apply_wrappers(env, outcomes.reward)
+            outcomes = outcomes._replace(reward=reward)
+        return _built_from(cls.from_outcomes(*outcomes, **found | options), table, (table, outcomes.reward))
 
     @classmethod
     def from_csv(cls, path: str | os.PathLike[str], **options: Any) -> "MDP":
-        """A model from a CSV file with the columns state, action, next_state, probability, reward and terminal."""
+        """A model from a CSV file of transitions.
+
+        Args:
+            path: A file with the columns state, action, next_state, probability, reward and, optionally, terminal.
+            **options: The keywords of `from_outcomes`, such as `legal`, `start` and `state_names`.
+
+        Example:
+            >>> import pathlib, tempfile
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     path = pathlib.Path(folder, "machine.csv")
+            ...     _ = path.write_text("state,action,next_state,p,reward\\nnew,run,worn,1,9\\nworn,fix,new,1,-3")
+            ...     mdp = jv.MDP.from_csv(path)
+            >>> mdp.state_names, mdp.action_names
+            (('new', 'worn'), ('run', 'fix'))
+        """
         from jaxrl_value.mdp.csv_model import read_transitions
 
         outcomes, found = read_transitions(Path(path))
         start = options.pop("start", None)
         mdp = cls.from_outcomes(*outcomes, **found | options)
         return mdp if start is None else mdp.starting_at(start)
+
+
+def _built_from(mdp: MDP, probability: Any, reward: Any) -> MDP:
+    """`mdp`, with the rounding of any narrow floats among the numbers that it was made of."""
+    return _rounded(mdp, Roundoff(roundoff(probability), roundoff(reward)))
+
+
+def _rounded(mdp: MDP, off: Roundoff) -> MDP:
+    return dataclasses.replace(mdp, roundoff=Roundoff(*(np.array(x, float) for x in off))) if any(off) else mdp
 
 
 def bar_actions(mdp: MDP) -> MDP:

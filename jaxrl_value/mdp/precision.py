@@ -1,7 +1,8 @@
 """Computing in float64 whatever the caller's settings, and allowing for numbers that come or go in fewer bits."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -43,14 +44,40 @@ def call_on_host(function: Callable[[Any], Any], result: Any, argument: Any) -> 
     return jax.pure_callback(call, result, traced, vmap_method="sequential")
 
 
-def roundoff(array: Any) -> float:
-    """The relative error of storing a number in `array`, if that has fewer bits than float64, and otherwise 0."""
-    narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 8
-    return float(jnp.finfo(array.dtype).eps) / 2 if narrow else 0.0
+def roundoff(value: Any) -> float:
+    """The relative error of the narrowest float in `value`, if that has fewer bits than float64, and otherwise 0."""
+    dtypes = set(_dtypes(value))
+    narrow = (dtype for dtype in dtypes if isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jnp.floating))
+    return max((float(jnp.finfo(dtype).eps) / 2 for dtype in narrow if dtype.itemsize < 8), default=0.0)
+
+
+def _dtypes(value: Any) -> Iterator[Any]:
+    """The types of the arrays and frames in `value`, through lists, mappings and arrays of objects."""
+    value = value.tolist() if isinstance(value, np.ndarray) and value.dtype == object else value
+    if not isinstance(value, Mapping | list | tuple):
+        yield from [value.dtype] if hasattr(value, "dtype") else getattr(value, "dtypes", ())
+        return
+    for item in value.values() if isinstance(value, Mapping) else value:
+        if type(item) not in (float, int, bool):
+            yield from _dtypes(item)
 
 
 class Roundoff(NamedTuple):
-    """The relative errors with which a model reached the solver."""
+    """How far rounding may have moved a model from the one that was written."""
 
-    probability: float
-    reward: float
+    probability: Any = 0.0  # as a share of each probability
+    reward: Any = 0.0  # as a share of each reward
+    probability_shift: Any = 0.0  # summed over the outcomes of one action; 1 or more if an outcome is in doubt
+    reward_shift: Any = 0.0  # as a share of the largest reward
+
+    def plus(self, other: "Roundoff | None") -> "Roundoff":
+        """Both roundings, one after the other."""
+        return self if other is None else Roundoff(*map(operator.add, self, other))
+
+    def shift(self, scale: Any, size: Any) -> Any:
+        """The most that the shifts move a backup of rewards up to `scale` and values up to `size`."""
+        return 2 * self.probability_shift * (scale + size) + self.reward_shift * scale
+
+    def total(self, scale: Any, size: Any) -> Any:
+        """The same for the shares and the shifts together."""
+        return self.shift(scale, size) + 2 * self.probability * (scale + size) + self.reward * scale

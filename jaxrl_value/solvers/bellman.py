@@ -183,7 +183,7 @@ def rounding(problem: Problem, *values: Array) -> Array:
 
 
 def sensitivity(problem: Problem, paid: Array, v: Array, bound: Array, off: Roundoff) -> Array:
-    """The most by which the solution moves if each probability and each reward in `paid` is `off` by a share of itself.
+    """The most by which the solution moves if each probability and each reward in `paid` is `off`.
 
     Probabilities still sum to 1, so their errors count only as far as the outcomes of one action differ in worth.
     """
@@ -191,7 +191,8 @@ def sensitivity(problem: Problem, paid: Array, v: Array, bound: Array, off: Roun
     q = action_values(problem, v)
     worth = paid + problem.gamma * xp.where(problem.terminal, 0, xp.take(v, problem.next_state, mode="clip"))
     spread = abs(worth - (problem.probability * worth).sum(-1, keepdims=True)) + 2 * bound
-    moved = (problem.probability * (off.probability * spread + off.reward * abs(paid))).sum(-1) / (1 - 2 * sum(off))
+    moved = (problem.probability * (off.probability * spread + off.reward * abs(paid))).sum(-1)
+    moved = (moved + off.shift(problem.scale, abs(v).max() + bound)) / xp.maximum(1 - 2 * sum(off), 1e-9)
     step = best(xp.where(q + moved + 2 * bound >= best(q)[:, None], moved, 0)).max()
     contracts = (problem.discounts[1] < 1) & (bound < np.inf)
     return xp.where(contracts, step / xp.where(contracts, 1 - problem.discounts[1], 1), np.inf)

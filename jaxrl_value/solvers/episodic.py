@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxrl_value.errors import InputError
 from jaxrl_value.mdp.checks import Place
+from jaxrl_value.mdp.precision import Roundoff
 from jaxrl_value.solvers import graph
 from jaxrl_value.solvers.bellman import Estimate, Problem, action_values, backup, follow, greedy, rounding
 from jaxrl_value.solvers.iterative import iterate, patience
@@ -77,6 +78,14 @@ class Episodic:
         v, iterations = settle(problem, np.zeros(len(problem.reward)))
         bound = _prove(problem, v, lambda nudged: settle(nudged, v)[0]) if iterations < max_iterations else np.inf
         return Estimate(v, bound, iterations)
+
+    def sensitivity(self, v: np.ndarray, off: Roundoff, method: str, max_iterations: int) -> float:
+        """How far `v` may be from the values of any model that is `off` from this one."""
+        room = abs(v).max() + self.problem.scale
+        noise = self.problem.noise + off.total(self.problem.scale, 2 * room)
+        blurred = self.solve(self.problem._replace(noise=noise), method, max_iterations)
+        error = blurred.bound + abs(blurred.v[self.root] - v).max()
+        return error if error <= room else np.inf
 
     def _settle(self, problem: Problem, v: np.ndarray, method: str, max_iterations: int) -> tuple[np.ndarray, int]:
         sweeps = 0

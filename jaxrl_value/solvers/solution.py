@@ -43,14 +43,28 @@ SMALL = 1000  # states up to which policy iteration ends before sweeps would hav
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Solution:
-    """Exact values. They are NumPy float64, or JAX arrays in the caller's precision under jit and vmap."""
+    """Exact values. Under jit and vmap, each attribute is a JAX array in the caller's precision.
 
-    v: Array  # [S]
-    q: Array  # [S, A]; -inf where illegal
-    policy: Array  # [S] best actions, or the policy that was evaluated
-    error_bound: Array  # no entry of v is further than this from the truth, rounding included
-    converged: Array  # whether error_bound is within the tolerance
-    iterations: Array  # sweeps over every action, or policies evaluated, to find v
+    Attributes:
+        v: The value of each state, float64 [S].
+        q: The value of each action, float64 [S, A]; -inf where illegal.
+        policy: The best actions, [S], or the policy that was evaluated.
+        error_bound: No entry of `v` is further than this from the truth, rounding included.
+        converged: Whether `error_bound` is within the tolerance.
+        iterations: Sweeps over every action, or policies evaluated, to find `v`.
+
+    Example:
+        >>> best = jv.solve(jv.make_env("TwoCell").mdp, gamma=0.9)
+        >>> best.q.shape, best.converged, best.error_bound < 1e-6
+        ((2, 2), True, True)
+    """
+
+    v: np.ndarray
+    q: np.ndarray
+    policy: np.ndarray
+    error_bound: float
+    converged: bool
+    iterations: int
 
 
 def solve(
@@ -62,10 +76,21 @@ def solve(
     method: str = "auto",
     max_iterations: int | None = None,
 ) -> Solution:
-    """The optimal values and policy, to within `tol` (1e-6 unless given).
+    """The optimal values and policy of a finite model.
 
-    With a `horizon`, they are those with that many steps to go. `method` is "auto", "value_iteration",
-    "policy_iteration" or "modified_policy_iteration". All but policy iteration work under jit and vmap.
+    Args:
+        mdp: The model, such as the `.mdp` of a finite environment.
+        gamma: The discount, from 0 to 1.
+        tol: The largest error allowed in any value; 1e-6 unless given.
+        horizon: Count only this many steps. The results are those with that many to go.
+        method: "auto", "value_iteration", "policy_iteration" or "modified_policy_iteration". All but policy iteration
+            work under jit and vmap.
+        max_iterations: Stop after this many sweeps or policies; a million unless given.
+
+    Example:
+        >>> best = jv.solve(jv.make_env("TwoCell").mdp, gamma=0.9)
+        >>> best.v.round(3), best.policy.tolist()
+        (array([5.263, 4.737]), [1, 0])
     """
     if method not in METHODS:
         raise unknown("method", method, METHODS)
@@ -82,14 +107,32 @@ def evaluate_policy(
     method: str = "auto",
     max_iterations: int | None = None,
 ) -> Solution:
-    """The values of `policy`: [S] actions, [S, A] probabilities, or "uniform" over the legal actions.
+    """The values of a policy in a finite model.
 
-    `method` is "auto", "linear" (the simultaneous equations) or "iterative". The rest is as in `solve`.
+    Args:
+        mdp: The model, such as the `.mdp` of a finite environment.
+        policy: [S] actions, [S, A] probabilities, or "uniform" over the legal actions. Actions may be given by name,
+            and a dict, Series or DataFrame is read by its labels.
+        gamma: The discount, from 0 to 1.
+        tol: The largest error allowed in any value; 1e-6 unless given.
+        horizon: Count only this many steps. The results are those with that many to go.
+        method: "auto", "linear" (the simultaneous equations) or "iterative".
+        max_iterations: Stop after this many sweeps or policies; a million unless given.
+
+    Example:
+        >>> mdp = jv.make_env("TwoCell").mdp
+        >>> jv.evaluate_policy(mdp, "uniform", gamma=0.9).v.round(3)
+        array([-2.25, -2.75])
+        >>> jv.evaluate_policy(mdp, {"L1": "right", "L2": "left"}, gamma=0.9).v.round(3)
+        array([5.263, 4.737])
     """
     if method not in EVALUATION_METHODS:
         raise unknown("method", method, EVALUATION_METHODS)
     mdp = _checked(mdp)
-    question = _Question(mdp, read_policy(_barred(mdp) if isinstance(policy, str) else mdp, policy), gamma, horizon)
+    read = read_policy(_barred(mdp) if isinstance(policy, str) else mdp, policy)
+    if read.ndim == 2 and not is_traced(read) and (off := roundoff(policy) - roundoff(read)) > 0:
+        mdp = mdp.replace(roundoff=Roundoff(off).plus(mdp.roundoff))
+    question = _Question(mdp, read, gamma, horizon)
     return _answer(question, EVALUATION_METHODS[method], tol, max_iterations)
 
 
@@ -135,14 +178,10 @@ class _Question(NamedTuple):
         whole = make_problem(outcomes, xp.asarray(self.mdp.legal), gamma)
         return whole, whole if self.policy is None else make_problem(followed, xp.asarray(True), gamma)
 
-    def roundoff(self) -> Roundoff:
-        """What JAX took from the numbers on their way here. Narrow probabilities mark the rewards as rounded too.
-
-        Otherwise, a concrete reward or policy is as its author wrote it.
-        """
-        model, policy = roundoff(self.mdp.probability), roundoff(self.policy) if is_traced(self.policy) else 0.0
-        reward = roundoff(self.mdp.reward) if model or is_traced(self.mdp.reward) else 0.0
-        return Roundoff(model + policy, max(model, reward))
+    def roundoff(self) -> Roundoff | None:
+        """What narrow floats took from the numbers on their way here, if anything."""
+        off = Roundoff(roundoff(self.mdp.probability) + roundoff(self.policy), roundoff(self.mdp.reward))
+        return off.plus(self.mdp.roundoff) if any(off) else self.mdp.roundoff
 
 
 class _Request(NamedTuple):
@@ -150,7 +189,6 @@ class _Request(NamedTuple):
     tol: Array
     strict: bool  # the caller gave `tol`, so rounding to and from float32 counts against it
     max_iterations: int
-    roundoff: Roundoff
 
     def target(self, scale: Array) -> Array:
         """The tolerance to solve to. It shrinks with rewards whose `scale` is below 1, so that they lose no digits."""
@@ -172,7 +210,7 @@ def _answer(question: _Question, method: str, tol: float | None, max_iterations:
             raise InputError("A horizon is solved by backward induction. Leave method out.")
         if max_iterations is not None and max_iterations < question.horizon:
             raise InputError(f"A horizon of {question.horizon:,} takes that many sweeps. Leave max_iterations out.")
-    request = _Request(method, target, tol is not None, limit, question.roundoff())
+    request = _Request(method, target, tol is not None, limit)
     if not is_traced((question, tol)):
         return _answer_concrete(question, request)
     if method == "policy_iteration":
@@ -204,8 +242,8 @@ def _answer_by_callback(question: _Question, request: _Request, dtype: Any) -> S
     pairs = question.mdp.legal.shape
     policy = (pairs, dtype) if np.ndim(question.policy) == 2 else (pairs[:1], np.int32)
     parts = (pairs[:1], dtype), (pairs, dtype), policy, ((), dtype), ((), bool), ((), np.int32)
-    result = Solution(*(jax.ShapeDtypeStruct(*part) for part in parts))
-    return precision.call_on_host(answer, result, (question, request.tol))
+    shapes: list[Any] = [jax.ShapeDtypeStruct(*part) for part in parts]
+    return precision.call_on_host(answer, Solution(*shapes), (question, request.tol))
 
 
 def _answer_concrete(question: _Question, request: _Request) -> Solution:
@@ -283,7 +321,7 @@ def _conclude(
     elif np.asarray(doubt).any():
         place = jax.device_put if len(v) > SMALL else jax.device_get
         policy = ties.break_ties(place(problem), place(estimate), place(doubt), left, question.horizon)
-    total = bound + _input_error(question, problem, v, bound, request.roundoff) if any(request.roundoff) else bound
+    total = bound + _input_error(question, request, problem, v, bound, task)
     converged = total <= request.tol if request.strict else (bound <= request.tol) & (total < np.inf)
     return Solution(v, q, policy, total, converged, estimate.iterations)
 
@@ -320,11 +358,22 @@ def _read_off(problem: Problem, q: Array, estimate: Estimate) -> tuple[Array, Ar
     return v, first_best(q), bound, ties.in_doubt(problem, q, v, size, bound)
 
 
-def _input_error(question: _Question, problem: Problem, v: Array, bound: Array, off: Roundoff) -> Array:
+def _input_error(
+    question: _Question, request: _Request, problem: Problem, v: Array, bound: Array, task: Episodic | None
+) -> Array:
     """How far the solution may be from that of the model before it was rounded."""
-    if question.horizon is not None:  # that bound is all rounding, and grows in step with it
-        return bound * 2 * sum(off) / relative_error(problem)
-    return sensitivity(problem, question.outcomes(v.__array_namespace__())[1].reward, v, bound, off)
+    xp, off = v.__array_namespace__(), question.roundoff()
+    if off is None:
+        return 0.0
+    if question.horizon is not None:  # that bound is all rounding, and grows in step with the shares
+        steps = 1 / xp.maximum(1 - problem.gamma, 1 / question.horizon)
+        shares = bound * 2 * (off.probability + off.reward) / relative_error(problem)
+        error = shares + steps * off.shift(problem.scale, steps * problem.scale)
+    elif task:
+        error = task.sensitivity(np.asarray(v), off, request.method, request.max_iterations)
+    else:
+        error = sensitivity(problem, question.outcomes(xp)[1].reward, v, bound, off)
+    return xp.where(off.probability_shift < 1, error, np.inf)
 
 
 def _narrow(solution: Solution, dtype: Any, request: _Request) -> Solution:

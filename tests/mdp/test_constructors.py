@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium import wrappers
 from numpy.testing import assert_allclose
 from scipy import sparse
 
@@ -36,6 +37,9 @@ def step(state, action):
         lambda: MDP.from_sparse(per_action(P), R),
         lambda: MDP.from_sparse(per_action(P), per_action(PER_TRANSITION)),
         lambda: MDP.from_sparse(sparse.coo_array(P.reshape(6, 3)), R),
+        lambda: MDP.from_arrays(P, sparse.csr_array(R), terminal=None),
+        lambda: MDP.from_arrays(per_action(P), sparse.csr_matrix(R), terminal=None, action_first=True),
+        lambda: MDP.from_outcomes(np.broadcast_to(np.arange(3), P.shape), P, R, None),
         lambda: MDP.from_function(step, 3, 2),
         lambda: MDP.from_gymnasium(
             [{a: [(p, to, R[s, a], False) for to, p in enumerate(P[s, a])] for a in range(2)} for s in range(3)]
@@ -140,3 +144,30 @@ def test_a_replaced_reward_of_minus_infinity_bars_its_action():
     mdp, reward = MDP.from_arrays(P, R), np.where(R == 4, -np.inf, R)
     for found in values(mdp.replace(reward=reward)), jax.jit(lambda r: values(mdp.replace(reward=r)))(reward):
         jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), found, values(MDP.from_arrays(P, reward)))
+
+
+def test_wrappers_of_rewards_and_time_apply_in_order():
+    cliff = gymnasium.make("CliffWalking-v1", max_episode_steps=30)
+    env = wrappers.TransformReward(wrappers.ClipReward(cliff, -5, 0), lambda reward: 2 * reward + 1)
+    mdp = MDP.from_gymnasium(wrappers.RecordEpisodeStatistics(wrappers.TimeLimit(env, 50)))
+    assert mdp.reward[36, :2, 0].tolist() == [-1, -9] and mdp.max_steps == 30
+
+
+@pytest.mark.parametrize(
+    ("wrap", "name"),
+    [
+        (wrappers.NormalizeReward, "NormalizeReward"),
+        (lambda env: wrappers.TransformReward(env, np.random.default_rng(0).normal), "TransformReward"),
+        (lambda env: wrappers.TransformAction(env, lambda action: 3 - action, None), "TransformAction"),
+        (lambda env: wrappers.TransformObservation(env, lambda state: 47 - state, None), "TransformObservation"),
+        (lambda env: wrappers.StickyAction(env, 0.5), "StickyAction"),
+    ],
+)
+def test_wrappers_that_no_table_shows_are_refused(wrap, name):
+    with pytest.raises(InputError, match=f"The wrapper {name}"):
+        MDP.from_gymnasium(wrappers.TimeLimit(wrap(gymnasium.make("CliffWalking-v1")), 9))
+
+
+def test_a_map_as_gymnasium_keeps_it():
+    desc = gymnasium.make("FrozenLake8x8-v1").unwrapped.desc
+    assert make_model("FrozenLake-v1", desc=desc).grid.rows == make_model("FrozenLake8x8-v1").grid.rows

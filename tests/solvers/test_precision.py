@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 
 from jaxrl_value.errors import InputError
-from jaxrl_value.mdp import precision
+from jaxrl_value.mdp import convert, precision
 from jaxrl_value.mdp.catalog import make_model
 from jaxrl_value.mdp.model import MDP
 from jaxrl_value.solvers.solution import evaluate_policy, solve
@@ -114,9 +115,73 @@ def test_what_jax_would_compute_in_float32_is_widened(reward, truth):
     assert solve(mdp, 0.99).error_bound < 1e-9
 
 
-def test_a_constant_that_float32_has_rounded_counts_in_the_bound():
-    result = solve(MDP.from_function(lambda state, action: (state, 1, np.pi * share(state), False), 3, 1), 0.99)
-    assert 1e-8 < abs(result.v[2] - 200 * np.pi / 7) <= result.error_bound < 1e-4
+PRICES, STAY = jnp.array([1234.5678, 1234.4321]), jnp.array([0.9991234])
+
+
+@pytest.mark.parametrize(
+    ("chance", "reward", "truth"),
+    [
+        (lambda: 1, lambda: np.pi * share(2), 200 * np.pi / 7),
+        (lambda: 1, lambda: np.pi * share(2) - 3.141 * share(2), 200 * (np.pi - 3.141) / 7),
+        (lambda: 1, lambda: PRICES[0] - PRICES[1], 100 * (1234.5678 - 1234.4321)),
+        (lambda: STAY[0], lambda: 1, 1 / (1 - 0.99 * 0.9991234)),
+    ],
+)
+def test_a_constant_that_float32_has_rounded_counts_in_the_bound(chance, reward, truth):
+    mdp = MDP.from_function(lambda state, action: (state, [chance(), 1 - chance()], reward(), [False, True]), 1, 1)
+    result = solve(mdp, 0.99)
+    assert 1e-8 < abs(result.v[0] - truth) <= result.error_bound < 2e-3 * truth
+
+
+@pytest.mark.parametrize(("most_probed", "terms"), [(10**7, 64), (0, 2)], ids=["by entry", "as a whole"])
+def test_roundings_that_add_up_over_a_table(monkeypatch, most_probed, terms):
+    monkeypatch.setattr(convert, "MOST_PROBED", most_probed)
+    signs = np.random.default_rng(1).permutation(np.resize([1, -1], terms))
+    written = 1024 + 2.0**-7 + signs * 5e-5  # all round to one float32
+    table = jnp.array(written)
+    result = solve(MDP.from_function(lambda state, action: (state, 1, table @ signs + 1, True), 1, 1), 0)
+    assert result.v[0] == 1 and written @ signs <= result.error_bound < 2 * written @ signs
+
+
+def test_a_successor_that_rounding_decides_leaves_no_bound():
+    mdp = MDP.from_function(lambda state, action: (1 * (PRICES[0] > 1234.5678), 1, state, False), 2, 1)
+    assert solve(mdp, 0.5).error_bound == np.inf
+
+
+COUNTS = jnp.array([70_000, 90_000])
+
+
+@pytest.mark.parametrize(
+    "one",
+    [
+        lambda action: jax.lax.cond(COUNTS[0] > 0, lambda: jax.lax.top_k(COUNTS, 1)[1][0], lambda: COUNTS[0]),
+        lambda action: jax.random.uniform(jax.random.key(0), (), jnp.float32) < 2,
+        lambda action: jnp.linalg.solve(jnp.eye(2), jnp.ones(2))[action].astype(jnp.int32),
+    ],
+)
+def test_integers_do_not_overflow(one):
+    mdp = MDP.from_function(lambda state, action: (state, 1, COUNTS[action] ** 2 * one(action), True), 1, 2)
+    assert mdp.reward.ravel().tolist() == [70_000**2, 90_000**2]
+
+
+@pytest.mark.parametrize("gamma", [GAMMA, 1])
+def test_concrete_float32_counts_as_rounded(gamma):
+    P, R, policy = (
+        np.array([[[0.7, 0.3], [0.99, 0.01]], [[0, 1]] * 2]),
+        np.array([[30.7, 0.1], [0, 0]]),
+        [[0.1, 0.9]] * 2,
+    )
+    written = MDP.from_arrays(P, R, terminal=[1])
+    truth = evaluate_policy(written, policy, gamma).v
+    for mdp, given in (
+        (MDP.from_arrays(jnp.array(P), R, terminal=[1]), policy),
+        (MDP.from_arrays(P, [[np.float32(30.7), 0.1], [0, 0]], terminal=[1]), policy),
+        (MDP.from_sparse(sparse.csr_array(np.float32(P).reshape(4, 2)), R, terminal=[1]), policy),
+        (written.replace(reward=jnp.array(R)), policy),
+        (written, jnp.array(policy)),
+    ):
+        result = evaluate_policy(mdp, given, gamma)
+        assert 1e-9 < abs(result.v - truth).max() <= result.error_bound < 0.05 and result.converged
 
 
 def test_a_function_that_needs_its_float32():
