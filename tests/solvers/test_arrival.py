@@ -32,7 +32,7 @@ def assert_takes_shortest_paths(mdp, policy):
 @each_payment
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_arrives(rewards, method):
-    mdp = field(12, 90, **rewards)
+    mdp = field(25, 100, **rewards)
     assert_takes_shortest_paths(mdp, solve(mdp, 0.6, method=method).policy)
 
 
@@ -78,7 +78,7 @@ def test_a_large_model_without_endings_arrives():
 
 def test_a_large_model_whose_ties_are_harmless_is_spared_the_work(monkeypatch):
     monkeypatch.delattr(ties, "break_ties")
-    mdp = make_model("RandomMDP", num_states=ties.LARGE // 8)
+    mdp = make_model("RandomMDP", num_states=130**2, num_outcomes=3)  # compiled as the large field is
     answer = solve(mdp, 0.9, tol=0.01)
     assert (np.diff(np.sort(answer.q)[:, -2:]) < answer.error_bound).any()
 

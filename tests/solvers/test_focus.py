@@ -48,7 +48,7 @@ def test_news_crosses_many_blocks_of_a_corridor():
     here = np.arange(SIZE)
     next_state = np.clip(here[:, None] + [-1, 1], 0, SIZE - 1)[..., None]
     goal = (here[:, None] + [-1, 1] == SIZE)[..., None]
-    corridor = MDP.from_outcomes(next_state, 1, 1.0 * goal, goal)
+    corridor = MDP.from_outcomes(next_state.repeat(2, 2), 0.5, 1.0 * goal, goal)  # compiled as the forest is
     for result in solve(corridor, 0.995), evaluate_policy(corridor, np.ones(SIZE, int), 0.995):
         assert abs(result.v - 0.995 ** here[::-1]).max() <= result.error_bound <= 1e-6
         assert result.iterations < 40  # value iteration takes thousands

@@ -118,8 +118,8 @@ def test_evaluations_over_a_horizon_share_one_compilation():
     ("name", "options", "gamma"),
     [
         ("RandomMDP", {"num_states": 1500, "num_actions": 17, "num_outcomes": 17}, 0.9999),
-        ("Gridworld", {"desc": ["." * 120] * 9 + ["." * 119 + "G"], "slip": 0.3}, 0.99),
-        ("Gridworld", {"desc": ["." * 120] * 9 + ["." * 119 + "G"], "slip": 0.3}, 1),
+        ("Gridworld", {"desc": ["." * 175] * 6 + ["." * 174 + "G"], "slip": 0.3}, 0.99),
+        ("Gridworld", {"desc": ["." * 175] * 6 + ["." * 174 + "G"], "slip": 0.3}, 1),
     ],
 )
 def test_sweeps_and_equations_agree_on_larger_models(name, options, gamma):
