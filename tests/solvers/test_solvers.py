@@ -208,12 +208,6 @@ def solve_undiscounted(mdp):
     return solve(mdp, 1)
 
 
-def assert_earns_its_values(mdp):
-    result = solve_undiscounted(mdp)
-    assert_allclose(result.v, solve(mdp, 1).v, atol=1e-6)
-    assert_allclose(evaluate_policy(mdp, result.policy, 1).v, result.v, atol=1e-6)
-
-
 def test_free_loops_under_jit_without_discount():
     rng, shape = np.random.default_rng(1), (5, 3, 2)
     for _ in range(40):
@@ -221,20 +215,19 @@ def test_free_loops_under_jit_without_discount():
         reward = np.where(ends, rng.integers(-3, 4, shape), rng.integers(-1, 1, shape))
         next_state[:3, 0], ends[:3, 0], reward[:3, 0] = np.arange(3)[:, None], False, 0
         ends[3:, :, 0] = True
-        assert_earns_its_values(MDP.from_outcomes(next_state, 0.5, reward, ends))
+        mdp = MDP.from_outcomes(next_state, 0.5, reward, ends)
+        result = solve_undiscounted(mdp)
+        assert_allclose(result.v, solve(mdp, 1).v, atol=1e-6)
+        assert_allclose(evaluate_policy(mdp, result.policy, 1).v, result.v, atol=1e-6)
 
 
 def test_a_free_loop_that_rounding_lifts_while_another_state_settles():
-    """State 0 ends slowly. The others wait, or pay on the way to state 4, where waiting is all there is."""
+    """State 0 ends slowly. The others wait or collect, and in a few of them waiting gains a rounding each sweep."""
     rng, shape = np.random.default_rng(2), (5, 3, 2)
-    next_state, reward, ends = (
-        np.arange(5)[:, None, None] + np.zeros(shape, int),
-        np.zeros(shape),
-        np.zeros(shape, bool),
-    )
-    next_state[1:4, 2] += 1
-    ends[0, :, 0], reward[0, :, 0] = True, 1
-    for _ in range(20):
-        chance = rng.random(shape[:2])
-        chance[0], reward[1:4, 2] = 5e-4, rng.random((3, 1)) * [[-0.1], [-0.1], [1]] + [[0], [0], [0.2]]
-        assert_earns_its_values(MDP.from_outcomes(next_state, np.stack([chance, 1 - chance], 2), reward, ends))
+    here, ends = np.arange(5)[:, None, None] + np.zeros(shape, int), np.zeros(shape, bool)
+    ends[0, :, 0] = ends[1:, 2] = True
+    for _ in range(100):
+        chances = rng.dirichlet([1, 1], shape[:2])
+        chances[0] = 0.004, 0.996
+        mdp = MDP.from_outcomes(here, chances, ends * rng.random((5, 1, 1)), ends)
+        assert solve_undiscounted(mdp).policy[1:].tolist() == [2] * 4
