@@ -14,7 +14,7 @@ from jaxrl_value.mdp.catalog import make_model
 from jaxrl_value.mdp.model import MDP
 from jaxrl_value.solvers.iterative import induct
 from jaxrl_value.solvers.solution import evaluate_policy, solve
-from tests.models import exact
+from tests.solvers import exact
 
 each_method = pytest.mark.parametrize("method", ["value_iteration", "policy_iteration", "modified_policy_iteration"])
 
@@ -118,8 +118,8 @@ def test_evaluations_over_a_horizon_share_one_compilation():
     ("name", "options", "gamma"),
     [
         ("RandomMDP", {"num_states": 1500, "num_actions": 17, "num_outcomes": 17}, 0.9999),
-        ("Gridworld", {"desc": ["." * 120] * 9 + ["." * 119 + "G"], "slip": 0.3}, 0.99),
-        ("Gridworld", {"desc": ["." * 120] * 9 + ["." * 119 + "G"], "slip": 0.3}, 1),
+        ("Gridworld", {"desc": ["." * 175] * 6 + ["." * 174 + "G"], "slip": 0.3}, 0.99),
+        ("Gridworld", {"desc": ["." * 175] * 6 + ["." * 174 + "G"], "slip": 0.3}, 1),
     ],
 )
 def test_sweeps_and_equations_agree_on_larger_models(name, options, gamma):
@@ -203,12 +203,31 @@ assert jax.numpy.zeros(1).dtype == "float32"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@jax.jit
+def solve_undiscounted(mdp):
+    return solve(mdp, 1)
+
+
 def test_free_loops_under_jit_without_discount():
-    rng, shape, traced = np.random.default_rng(1), (5, 3, 2), jax.jit(lambda mdp: solve(mdp, 1).v)
+    rng, shape = np.random.default_rng(1), (5, 3, 2)
     for _ in range(40):
         next_state, ends = rng.integers(5, size=shape), rng.random(shape) < 0.3
-        reward = np.where(ends, rng.integers(-3, 3, shape), rng.integers(-1, 1, shape))
+        reward = np.where(ends, rng.integers(-3, 4, shape), rng.integers(-1, 1, shape))
         next_state[:3, 0], ends[:3, 0], reward[:3, 0] = np.arange(3)[:, None], False, 0
         ends[3:, :, 0] = True
         mdp = MDP.from_outcomes(next_state, 0.5, reward, ends)
-        assert_allclose(traced(mdp), solve(mdp, 1).v, atol=1e-6)
+        result = solve_undiscounted(mdp)
+        assert_allclose(result.v, solve(mdp, 1).v, atol=1e-6)
+        assert_allclose(evaluate_policy(mdp, result.policy, 1).v, result.v, atol=1e-6)
+
+
+def test_a_free_loop_that_rounding_lifts_while_another_state_settles():
+    """State 0 ends slowly. The others wait or collect, and in a few of them waiting gains a rounding each sweep."""
+    rng, shape = np.random.default_rng(2), (5, 3, 2)
+    here, ends = np.arange(5)[:, None, None] + np.zeros(shape, int), np.zeros(shape, bool)
+    ends[0, :, 0] = ends[1:, 2] = True
+    for _ in range(100):
+        chances = rng.dirichlet([1, 1], shape[:2])
+        chances[0] = 0.004, 0.996
+        mdp = MDP.from_outcomes(here, chances, ends * rng.random((5, 1, 1)), ends)
+        assert solve_undiscounted(mdp).policy[1:].tolist() == [2] * 4
