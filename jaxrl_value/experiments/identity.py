@@ -66,7 +66,11 @@ def of_env(env: Env, code: Identity | None) -> Identity:
         found |= {"env.bins": list(env.bins), "env.bounds": [np.asarray(x).tolist() for x in (env.low, env.high)]}
         inner = env.inner
     if env.origin and env.origin.mdp:
-        return found | {"env.source": {"model": fingerprints.digest(map(np.asarray, jax.tree.leaves(env.mdp)))}}
+        return found | {
+            "env.source": {
+                "model": fingerprints.digest(map(np.asarray, jax.tree.leaves(env.mdp.replace(roundoff=None))))
+            }
+        }
     if isinstance(env, HostEnv):
         return found | {f"env.{name}": value for name, value in probes.describe(env).items()}
     if code or not isinstance(inner, FunctionEnv):

@@ -14,7 +14,7 @@ from jaxrl_value.parts.archive import encode
 def describe_env(env: Env) -> dict[str, Any]:
     source, options = (env.origin.source, env.origin.options) if env.origin else (env, {})
     if is_model_file(source) or isinstance(source, MDP):  # by content, wherever the file lies
-        source = {"model": [encode(x)["crc32"] for x in jax.tree.leaves(env.mdp)]}
+        source = {"model": [encode(x)["crc32"] for x in jax.tree.leaves(env.mdp.replace(roundoff=None))]}
     elif not isinstance(source, str):
         source = encode(source)
     return {"name": env.name, "source": source, "options": encode(options)["dict"]}
