@@ -12,11 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrl_value as jv
-from jaxrl_value.agents.base import AgentState
 from jaxrl_value.loop import core
-from jaxrl_value.parts.counters import Clock
 from jaxrl_value.parts.exploration import epsilon_greedy, sample_action
-from jaxrl_value.parts.node import static
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
@@ -53,8 +50,8 @@ def small(name, env, **fields):
     if name in TABULAR:
         settings["total_steps"] = 100_000
     else:
-        settings |= {"network": jv.MLP((32,), layer_norm=name == "pqn"), "learning_rate": jv.Linear(1e-2, 0)}
-    if name == "pqn":
+        settings |= {"network": jv.MLP((32,), layer_norm="pqn" in name), "learning_rate": jv.Linear(1e-2, 0)}
+    if "pqn" in name:
         settings |= {"rollout_steps": 8, "minibatches": 2, "trace_decay": 0.0, "total_steps": 64_000}
     elif name not in TABULAR:
         settings |= {"target_period": 25, "warmup_steps": 200, "batch_size": 32}
@@ -95,10 +92,10 @@ def assert_same_runs(first, second):
 class Recorder(jv.Agent):
     """Acts at random, or always alike, and keeps the transitions that the loop hands it."""
 
-    action: int | None = static(None)
+    action: int | None = jv.static(None)
 
     def init(self, key, spec):
-        return Recording(Clock.start(), None, spec)
+        return Recording(jv.Clock.start(), None, spec)
 
     def act(self, state, key, obs, mask=None):
         if self.action is not None:
@@ -109,9 +106,9 @@ class Recorder(jv.Agent):
         return state.replace(clock=state.clock.tick(transition.done), last=transition), {}
 
 
-class Recording(AgentState):
+class Recording(jv.AgentState):
     last: jv.Transition
-    spec: jv.Spec = static(None)
+    spec: jv.Spec = jv.static(None)
 
 
 def transitions(env, steps, num_envs=1, action=None):

@@ -1,6 +1,7 @@
 """What every agent has."""
 
 import zlib
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import jax
@@ -128,6 +129,10 @@ class Agent(Component, kw_only=True):
     def diverged(self, state: Any) -> jax.Array:
         """Whether the values have diverged."""
         return jnp.bool_(False)
+
+    def info_names(self, state: Any, spec: Spec) -> Iterable[str]:
+        """Those in the info of `update`, which is traced to find them."""
+        return jax.eval_shape(lambda: self.update(state, jax.random.key(0), spec.blank(self.num_envs))[1])
 
     def report(self, state: Any) -> Info:
         """Present values to log."""

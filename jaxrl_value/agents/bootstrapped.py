@@ -33,7 +33,8 @@ class BootstrappedDQN(DQN, kw_only=True):
 
     Args:
         members: How many.
-        prior_scale: What the random network's output is multiplied by.
+        prior_scale: What the random network's output is multiplied by. It should be about as large as a return
+            that is worth looking for, or a few times that.
         mask_probability: The chance that a member learns from a given transition.
 
     Example:
@@ -80,6 +81,10 @@ class BootstrappedDQN(DQN, kw_only=True):
         return EnsemblePolicy(
             **fields_of(super().q_function(state, params)), prior=state.prior, prior_scale=jnp.float32(self.prior_scale)
         )
+
+    def _unit(self, state: DeepState) -> jax.Array:
+        """Small returns are not scaled up, since the priors stand for rewards that have not been seen yet."""
+        return jnp.maximum(super()._unit(state), 1)
 
     def init(self, key: jax.Array, spec: Spec) -> BootstrappedState:
         return BootstrappedState(

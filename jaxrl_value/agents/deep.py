@@ -1,7 +1,7 @@
 """The one learner under DQN and PQN: a Q-network, its loss, and a step of gradient descent."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -33,6 +33,7 @@ from jaxrl_value.parts.exploration import one_hot, sample_action
 from jaxrl_value.parts.losses import weighted_mean
 from jaxrl_value.parts.node import static
 from jaxrl_value.parts.precision import cast_like, widened
+from jaxrl_value.parts.registry import BUILT_IN
 from jaxrl_value.parts.returns import ReturnRange, horizon
 from jaxrl_value.parts.schedules import Linear, Progress, Scheduled, check_schedule
 from jaxrl_value.parts.transition import Batch, Carry, Spec, Transition
@@ -85,7 +86,7 @@ class DeepAgent(Agent, kw_only=True):
                 self, "additions", tuple(self.additions) if isinstance(self.additions, list) else (self.additions,)
             )
         if isinstance(self.memory, nn.Module) and not isinstance(self.memory, Memory | Foreign):
-            object.__setattr__(self, "memory", Recurrent(self.memory))
+            object.__setattr__(self, "memory", Recurrent(cell=self.memory))
 
     # Learning
 
@@ -99,11 +100,9 @@ class DeepAgent(Agent, kw_only=True):
         prediction = network.predict(features, keys[3], fractions)
         taken = expectation(one_hot(batch.action, state.spec.num_actions), prediction)
         losses, priority = (value := network.value).loss(taken, fractions, target)
-        trained = (x if x is None else jax.tree.leaves(x)[0] for x in (features, next_features))
-        metrics = {"clipped": jnp.float32(value.clipped(target))}
-        return weighted_mean(losses, batch.weight), Outputs(
-            *trained, value.mean(prediction), value.mean(taken), priority, metrics
-        )
+        q, metrics = value.mean(prediction), {"clipped": jnp.float32(value.clipped(target))}
+        now, after = map(network.trained, (features, next_features))
+        return weighted_mean(losses, batch.weight), Outputs(now, after, q, value.mean(taken), priority, metrics)
 
     def target(self, state: Any, key: jax.Array, batch: Batch, next_q: Any) -> Target:
         """What each Q(s,a) moves toward. `next_q` are the online network's values of `batch.next_obs`."""
@@ -331,6 +330,11 @@ class DeepAgent(Agent, kw_only=True):
         finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(state.learner.params)]).all()
         limit = 1e4 * horizon(self.gamma) * jnp.maximum(state.seen.reward.max() / self._unit(state), 1)
         return ~(finite & (state.learner.level < limit))
+
+    def info_names(self, state: Any, spec: Spec) -> Iterable[str]:
+        """Without a user's code they are known, which spares every start a trace of the update."""
+        is_built_in = type(self) in BUILT_IN.values() and not self.additions
+        return ("updates", "loss", "clipped") if is_built_in else super().info_names(state, spec)
 
     def report(self, state: DeepState) -> Info:
         return super().report(state) | {"updates": state.learner.updates}

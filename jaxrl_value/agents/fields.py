@@ -53,7 +53,7 @@ def as_traced(thing: T) -> T:
 
     changes = {
         name: jax.tree.map(functools.partial(traced, annotation=kind), getattr(thing, name), is_leaf=is_node)
-        for name, kind in _traced_fields(type(thing))
+        for name, kind in _traced_fields(type(thing))  # type: ignore[arg-type]
     }
     return dataclasses.replace(thing, **changes)  # type: ignore[type-var]
 

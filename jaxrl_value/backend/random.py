@@ -37,7 +37,7 @@ def split(key: jax.Array, count: int = 2) -> jax.Array:
     return jax.random.split(key, count) if is_plain() else key_of(*stored(words(key, (2, count))))
 
 
-def fold_in(key: jax.Array, number: jax.Array | int) -> jax.Array:
+def fold_in(key: jax.Array, number: jax.typing.ArrayLike) -> jax.Array:
     """A new key for each `number`."""
     if is_plain():
         return jax.random.fold_in(key, number)

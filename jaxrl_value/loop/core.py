@@ -72,9 +72,7 @@ def begin(agent: Agent, spec: Spec, key: jax.Array, timestep: TimeStep) -> Train
     for_agent, for_stream = split(key)
     state = agent.init(for_agent, spec)
     count, zeros = jnp.zeros(agent.num_envs, jnp.int32), jnp.zeros(agent.num_envs, jnp.float32)
-    info = dict.fromkeys(
-        jax.eval_shape(lambda: agent.update(state, key, spec.blank(agent.num_envs))[1]), jnp.float32(0)
-    )
+    info = dict.fromkeys(agent.info_names(state, spec), jnp.float32(0))
     if taken := info.keys() & {*_OWN_METRICS, *jax.eval_shape(agent.report, state)} - {"updates"}:
         raise InputError(f"There is a metric called {min(taken)!r} already. Give yours another name.")
     return TrainState(

@@ -95,7 +95,7 @@ class NetworkPolicy(LearnedPolicy, eq=False):
         steps = Carry(carry.hidden, carry.last_action[None], carry.last_reward[None])
         return jax.tree.map(lambda x: x[0], self._unroll(steps, obs))
 
-    def batch_features(self, batch: Batch) -> tuple[jax.Array, jax.Array | None]:
+    def batch_features(self, batch: Batch) -> tuple[jax.Array, Any]:
         """Those of `batch.obs` and, if it has them, of `batch.next_obs`."""
         if not self.has_memory:
             return self.encode(batch.obs), None if batch.next_obs is None else self.encode(batch.next_obs)
@@ -120,6 +120,10 @@ class NetworkPolicy(LearnedPolicy, eq=False):
 
         following = refresh(cut.any(), with_successors, following)
         return flat(features[: len(steps.last)]), flat(following[steps.last, np.arange(cut.shape[1])])
+
+    def trained(self, features: Any) -> Any:
+        """The part of the features that gradients change."""
+        return features
 
     def predict(self, features: jax.Array, noise: jax.Array | None, fractions: jax.Array | None) -> jax.Array:
         """[batch, actions, K]"""
@@ -158,6 +162,9 @@ class EnsemblePolicy(NetworkPolicy, eq=False):
 
     def encode(self, obs: PyTree) -> Any:
         return super().encode(obs), NetworkPolicy.encode(self.replace(params=self.prior), obs)
+
+    def trained(self, features: Any) -> Any:
+        return features[0]
 
     def predict(self, features: Any, noise: jax.Array | None, fractions: jax.Array | None) -> jax.Array:
         prior = NetworkPolicy.predict(self.replace(params=self.prior), features[1], None, fractions)

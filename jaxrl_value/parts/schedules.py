@@ -92,7 +92,7 @@ class Component(Node):
     """A part of an agent, or an agent. A function given for a field that is annotated with `Schedule` becomes one."""
 
     def __post_init__(self) -> None:
-        for name in _scheduled(type(self)):
+        for name in _scheduled(type(self)):  # type: ignore[arg-type]
             if callable(value := getattr(self, name)) and not isinstance(value, Schedule | nn.Module | type):
                 object.__setattr__(self, name, FromFunction(value))
 

@@ -110,7 +110,7 @@ class Batch(NamedTuple):
     mask: jax.Array | None
     next_mask: jax.Array | None
     weight: jax.Array
-    index: jax.Array | None  # type: ignore[assignment]
+    index: Any  # type: ignore[assignment]
     extras: dict[str, PyTree] | None = None
     returns: jax.Array | None = None
     sequences: Sequences | None = None

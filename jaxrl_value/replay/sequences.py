@@ -45,7 +45,7 @@ def as_sequences(ring: Ring, windows: Windows, burn_in: int, n_step: int, gamma:
     next_obs, next_mask = after((last, np.arange(len(env))))
     weight = jnp.broadcast_to(windows.weight, reward.shape)
     fields = flat((obs, action, reward, discount, next_obs, mask, next_mask, weight))
-    return Batch(*fields, windows.index, flat(extras) or None, None, sequences)
+    return Batch(*fields, index=windows.index, extras=flat(extras) or None, sequences=sequences)  # type: ignore[misc]
 
 
 def _rows(tree: PyTree, rows: slice) -> PyTree:

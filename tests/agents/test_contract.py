@@ -10,12 +10,13 @@ import jaxrl_value as jv
 from jaxrl_value.agents.recipes import RECIPES
 from tests.support import KEY, loop_world, small
 
-NAMES = [name for name in RECIPES if "_no_" not in name]
+NAMES = [name for name in RECIPES if "_no_" not in name and name not in ("r2d2", "pqn_rnn")]  # see test_memory
 MIXES = {
     "rainbow+quantile": ("rainbow", {"value": jv.Quantile(8)}),
     "rainbow+implicit": ("rainbow", {"value": jv.Implicit(), "head.hidden": (16,)}),
     "c51+munchausen": ("c51", {"backup": jv.Munchausen(), "replay": jv.PrioritizedReplay(4000)}),
     "dqn+polyak": ("dqn", {"target_period": 1, "target_rate": 0.05, "value": jv.Scalar(None), "optimizer": "radam"}),
+    "pqn+c51": ("pqn", {"value": jv.Categorical(21)}),
     "pqn+dueling+noisy": ("pqn", {"head": jv.Head(True, True)}),
 }
 CASES = {name: (name, {}) for name in NAMES} | MIXES

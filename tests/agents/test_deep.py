@@ -58,7 +58,7 @@ def test_the_target_network_gets_no_gradient_and_weights_count(backup):
         lambda target: agent.loss(state.learner.params, state.replace(target=target), KEY, batch), has_aux=True
     )(state.target)
     assert optax.tree.norm(gradient) == 0
-    assert loss == pytest.approx(float(np.mean(batch.weight * details["priority"] ** 2)), rel=1e-5)
+    assert loss == pytest.approx(float(np.mean(batch.weight * details.priority**2)), rel=1e-5)
 
 
 def test_targets_come_from_the_target_network():
@@ -66,7 +66,7 @@ def test_targets_come_from_the_target_network():
     state, batch = loss_inputs(agent, jnp.ones(2))
     silent = state.replace(target=optax.tree.zeros_like(state.target))
     details = agent.loss(state.learner.params, silent, KEY, batch)[1]
-    assert_allclose(details["priority"], abs(batch.reward - details["q"]), rtol=1e-6)
+    assert_allclose(details.priority, abs(batch.reward - details.taken), rtol=1e-6)
 
 
 def test_online_and_target_noise_differ():
@@ -74,16 +74,17 @@ def test_online_and_target_noise_differ():
     state, batch = loss_inputs(agent, jnp.ones(2))
     greedy = agent.policy(state)(batch.obs)  # so with equal noise, Q(s, a) would equal its own target
     batch = batch._replace(action=greedy, next_obs=batch.obs, reward=jnp.zeros(2), discount=jnp.ones(2))
-    errors = jax.vmap(lambda key: agent.loss(state.target, state, key, batch)[1]["priority"])(jax.random.split(KEY, 50))
+    errors = jax.vmap(lambda key: agent.loss(state.target, state, key, batch)[1].priority)(jax.random.split(KEY, 50))
     assert errors.min() > 0
 
 
 def test_held_noise_lasts_its_steps():
     agent = jv.DQN(**TINY, head=jv.Head(noisy=True, hold=3), epsilon=0.0, learning_rate=0.0)
     state, seen = agent.init(KEY, jv.Spec.of(0, 20, num_states=30)), []
+    act, advance = jax.jit(agent.act), jax.jit(agent.advance)
     for key in jax.random.split(KEY, 9):
-        seen.append(tuple(agent.act(state, key, jnp.arange(30)).tolist()))
-        state = state.replace(clock=state.clock.tick(jnp.zeros(1, bool)))
+        seen.append(tuple(act(state, key, jnp.arange(30)).tolist()))
+        state = advance(state, key, step(0, 1))
     assert [seen.index(actions) for actions in seen] == [0, 0, 0, 3, 3, 3, 6, 6, 6]
 
 

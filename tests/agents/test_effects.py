@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
 import pytest
 
 import jaxrl_value as jv
-from jaxrl_value.agents.components import COMPONENTS
+from jaxrl_value.agents.components import components
 from jaxrl_value.agents.fields import all_fields, as_traced, with_fields
 from jaxrl_value.agents.recipes import RECIPES
 from jaxrl_value.experiments.plan import Sweep
@@ -17,6 +18,7 @@ from jaxrl_value.parts.node import fields_of
 from tests.support import KEY, loop_world
 
 STEPS = 60
+COMPONENTS = {name: kind for name, kind in components().items() if name in jv.__all__}
 TABLE = {"num_envs": 4, "total_steps": 4 * STEPS, "gamma": 0.9, "initial_value": 0.5}
 # Limits are so tight, and schedules so quick, that a short run meets them.
 DEEP = {"num_envs": 4, "total_steps": 4 * STEPS, "max_grad_norm": 0.01, "reward_clip": 0.5, "network": jv.MLP((8,))}
@@ -24,19 +26,29 @@ DQN = DEEP | {"warmup_steps": 16, "batch_size": 4, "target_period": 4, "target_r
 AGENTS = {
     "q_learning": jv.QLearning(**TABLE, learning_rate=jv.PerVisit(0.8, 0.6, 0.3), epsilon=jv.PerEpisode(0.9, 0.9, 0.4)),
     "sarsa": jv.Sarsa(**TABLE, epsilon=jv.Linear(0.9, 0.4, 0.5)),
-    "expected_sarsa": jv.ExpectedSarsa(**TABLE),
+    "expected_sarsa": jv.ExpectedSarsa(**TABLE, exploration=jv.EzGreedy(3.0), epsilon=0.5),
     "double_q_learning": jv.DoubleQLearning(**TABLE, epsilon=0.5),
     "pqn": jv.PQN(**DEEP, rollout_steps=4, minibatches=2, epsilon=0.5),
     "scalar": jv.DQN(**DQN, value=jv.Scalar(0.6), backup=jv.Munchausen(0.1, 0.8, -0.1), replay=jv.UniformReplay(64)),
     "categorical": jv.DQN(**DQN, value=jv.Categorical(5, -2.0, 2.0), replay=jv.PrioritizedReplay(64)),
     "quantile": jv.DQN(**DQN, value=jv.Quantile(3, 0.1), backup=jv.Double(), head=jv.Head(noisy=True)),
     "implicit": jv.DQN(**DQN, value=jv.Implicit(3, 0.1)),
+    "r2d2": jv.DQN(
+        **DQN,
+        value=jv.Rescaled(0.1, 0.1),
+        memory=jv.LSTM(4),
+        replay=jv.PrioritizedReplay(128),
+        burn_in=2,
+        sequence_length=6,
+    ),
+    "bootstrapped": jv.BootstrappedDQN(**DQN, members=2),
 }
 LEARNERS = list(AGENTS)
 AGENTS |= {  # a network has no traced numbers, so these need not train
     kind.__name__: AGENTS["pqn"].replace(network=kind((4,), convolutions=((2, 2, 1),)))
     for kind in (jv.ConvNet, jv.NatureCNN)
 }
+AGENTS |= {type(x).__name__: AGENTS["pqn"].replace(memory=x) for x in (jv.GRU(4), jv.Recurrent(nn.SimpleCell(4)))}
 
 
 @functools.cache
@@ -52,7 +64,8 @@ def trained(agent):
     """What a short run learns. Whatever changes only a metric does not count."""
     env = world_of(agent)
     state, _ = jv.train_step(agent, env, jv.init(agent, env, KEY), STEPS)
-    return agent.policy(state.agent).q_values(state.timestep.obs if hasattr(agent, "network") else np.arange(3))
+    policy, obs = agent.policy(state.agent), state.timestep.obs if hasattr(agent, "network") else np.arange(3)
+    return policy.recur(policy.initial_carry(len(obs)), obs)[0]
 
 
 def program(agent):
@@ -62,12 +75,21 @@ def program(agent):
     return jax.jit(lambda agent, state: jv.train_step(agent, env, state)[0].agent).lower(agent, state).as_text()
 
 
+class Doubled(jv.Addition):
+    def observe(self, context, transition):
+        return context.state, transition._replace(reward=2 * transition.reward)
+
+
 def others(value):
     """Values to try in place of this one."""
     if isinstance(value, bool):
         return [not value]
     if isinstance(value, int | float):
         return [type(value)(value / 2), 2 * value]
+    if isinstance(value, nn.RNNCellBase):
+        return [nn.MGUCell(4)]
+    if isinstance(value, tuple) and not value:
+        return [(3,), (Doubled(),)]
     if isinstance(value, tuple):
         return [(*value, value[-1] if value else 3)]
     if isinstance(value, jv.Head):  # alone in its slot
@@ -98,18 +120,25 @@ def is_traced(agent, name):
     return isinstance(all_fields(agent)[name], int | float) and any(x is mark for x in jax.tree.leaves(marked))
 
 
+def is_read(agent, name):
+    """Those of sequences are refused without a memory, as an ensemble's memory is. A cell's own are flax's."""
+    if name in ("sequence_length", "burn_in", "priority_mix"):
+        return agent.memory is not None
+    return not name.startswith("memory.cell.") and (name, type(agent)) != ("memory", jv.BootstrappedDQN)
+
+
 def static_fields():
     """Each class's other fields, in the first agent that has them. The label is left to a test of its own."""
     found = {}
     for case, agent in AGENTS.items():
         for name in all_fields(agent):
-            if name != "name" and not is_traced(agent, name):
+            if name != "name" and not is_traced(agent, name) and is_read(agent, name):
                 found.setdefault(owner(agent, name), (case, name))
     return list((found | {(jv.Head, "hold"): ("quantile", "head.hold")}).values())  # it needs a noisy head
 
 
 def test_the_cases_hold_every_field_of_every_class():
-    held = {owner(agent, name) for agent in AGENTS.values() for name in all_fields(agent)}
+    held = {owner(agent, name) for agent in AGENTS.values() for name in all_fields(agent) if ".cell." not in name}
     kinds = {*COMPONENTS.values(), *(kind for kind, *_ in RECIPES.values())}
     assert held == {(kind, name) for kind in kinds for name in fields_of(kind())}
 
@@ -117,7 +146,7 @@ def test_the_cases_hold_every_field_of_every_class():
 @pytest.mark.parametrize("case", LEARNERS)
 def test_every_number_changes_what_is_learned(case):
     agent = AGENTS[case]
-    names = [name for name in all_fields(agent) if is_traced(agent, name)]
+    names = [name for name in all_fields(agent) if is_traced(agent, name) and is_read(agent, name)]
     if not any(isinstance(part, jv.Linear) for part in all_fields(agent).values()):
         names.remove("total_steps")  # without a schedule it is only the length, which `train` sets
     agents = [agent, agent, *(changed(agent, name) for name in names)]
@@ -148,6 +177,8 @@ def test_a_label_changes_no_program():
     [
         ("dqn", {"normalize_observations": True}, "not of a kind that is standardized"),
         ("dqn", {"optimizer": lambda _: optax.sgd(0.1), "learning_rate.start": 0.5}, "does not use the rate"),
+        ("dqn", {"burn_in": 2}, "with memory"),
+        ("rainbow", {"priority_mix": 0.5}, "needs a memory"),
         ("pqn", {"rollout_steps": 1, "trace_decay": 0.5}, "one step"),
         ("pqn", {"network.hidden": (), "network.layer_norm": True}, "no layers"),
         ("sarsa", {"epsilon.fraction": 0, "epsilon.start": 0.5}, "epsilon.fraction is 0"),
