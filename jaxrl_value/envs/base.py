@@ -5,11 +5,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from jaxrl_value.backend.control_flow import refresh, select
 from jaxrl_value.backend.trees import PyTree
 from jaxrl_value.errors import InputError
+from jaxrl_value.mdp.catalog import MODELS
 from jaxrl_value.mdp.model import MDP
 from jaxrl_value.parts.node import Node
 from jaxrl_value.parts.transition import Spec
@@ -44,21 +46,51 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Origin:
-    """What `make_env` was given, so that an env can be described and made again with other options."""
+    """What `make_env` was given, so that an env can be described and made again with other options.
+
+    A finite model is `mdp` where agents observe its state, and `hidden` where they observe a stack of frames.
+    """
 
     name: str
     source: Any
     options: dict[str, Any]
     mdp: MDP | None = None
+    hidden: MDP | None = None
+
+
+def check_order(reward: Any, terminated: Any) -> None:
+    """Given the dtypes of a step's reward and ending, refuse a pair that looks swapped."""
+    if reward == np.bool_ and terminated != np.bool_:
+        raise InputError(
+            f"The step gives a boolean as its reward and a number ({terminated}) as terminated. Return the reward "
+            "first, or, if that is the order already, make terminated a boolean."
+        )
 
 
 class Env(Node, kw_only=True):
-    """A batch of environments as pure functions. Its numbers are leaves, so they can vary by run under `vmap`."""
+    """A batch of environments as pure functions. Its numbers are leaves, so they can vary by run under `vmap`.
+
+    Make one with `make_env`.
+
+    Attributes:
+        spec: The shapes of its observations, its actions and its time limit: what `agent.init` needs.
+        origin: What `make_env` was given, from which a grid makes it again with other options.
+        terminal_limit: Whether the task ends at a truncation, so that targets do not bootstrap there.
+        traces: A digest of a user's code, set by `train`, so that no compiled program outlives the data in it.
+        on_host: Whether it steps in Python, as Gymnasium's do. Then only `train` and `evaluate` can start it.
+
+    Example:
+        >>> env = jv.make_env("CliffWalking-v1")
+        >>> timestep = env.reset(jax.random.key(0), num_envs=2)
+        >>> outcome = env.step(jax.random.key(1), timestep, jnp.array([0, 1]))  # up, and over the cliff
+        >>> outcome.timestep.obs.tolist(), outcome.reward.tolist()
+        ([24, 36], [-1.0, -100.0])
+    """
 
     spec: Spec = struct.field(pytree_node=False)
     origin: Origin | None = struct.field(pytree_node=False, default=None)
-    terminal_limit: bool = struct.field(pytree_node=False, default=False)  # whether a truncation ends the task
-    traces: str = struct.field(pytree_node=False, default="")  # of users' code, so that no cache outlives its data
+    terminal_limit: bool = struct.field(pytree_node=False, default=False)
+    traces: str = struct.field(pytree_node=False, default="")
     on_host: ClassVar[bool] = False
 
     @property
@@ -70,8 +102,15 @@ class Env(Node, kw_only=True):
         return self.spec.num_actions
 
     @property
+    def unwrapped(self) -> "Env":
+        """The environment without its bins or its stack of frames."""
+        return self
+
+    @property
     def mdp(self) -> MDP:
         """The exact model of a finite environment."""
+        if self.origin and self.origin.hidden and self.origin.source not in tuple(MODELS):
+            return self.origin.hidden  # a folder stores the model that no id names
         if self.origin is None or self.origin.mdp is None:
             raise _NoModel(f"{self.name} is not a finite model, so it has no exact solution.")
         return self.origin.mdp

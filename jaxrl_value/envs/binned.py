@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl_value.envs.base import Env, Outcome, TimeStep
+from jaxrl_value.envs.base import Env
+from jaxrl_value.envs.wrappers import ObservationWrapper
 from jaxrl_value.errors import InputError, check_count
 from jaxrl_value.parts.spaces import Bins, bin_index
 from jaxrl_value.parts.transition import Spec
@@ -17,10 +18,9 @@ from jaxrl_value.parts.transition import Spec
 USUAL_BOUNDS = {"CartPole-v1": ((-2.4, -3.0, -0.21, -3.0), (2.4, 3.0, 0.21, 3.0))}
 
 
-class BinnedEnv(Env, kw_only=True):
+class BinnedEnv(ObservationWrapper, kw_only=True):
     """Observations are the indices of cells in a grid. Values outside the bounds fall into the outermost bins."""
 
-    inner: Env
     low: jax.Array
     high: jax.Array
     bins: tuple[int, ...] = struct.field(pytree_node=False)
@@ -61,14 +61,5 @@ class BinnedEnv(Env, kw_only=True):
     def stray_message(self, index: int) -> str:
         return f"{self.name} gave an observation that holds a NaN, which falls into no bin."
 
-    def _timestep(self, raw: TimeStep) -> TimeStep:
-        return TimeStep(self.index(raw.obs), raw.mask, raw)
-
-    def reset(self, key: jax.Array, num_envs: int) -> TimeStep:
-        return self._timestep(self.inner.reset(key, num_envs))
-
-    def step(self, key: jax.Array, timestep: TimeStep, action: jax.Array) -> Outcome:
-        outcome = self.inner.step(key, timestep.state, action)
-        return outcome._replace(
-            timestep=self._timestep(outcome.timestep), following=outcome.following and self._timestep(outcome.following)
-        )
+    def observation(self, raw: jax.Array, before: jax.Array | None) -> jax.Array:
+        return self.index(raw)

@@ -10,10 +10,8 @@ from jaxrl_value.backend.trees import PyTree
 from jaxrl_value.envs.base import Outcome, TimeStep
 from jaxrl_value.errors import InputError
 from jaxrl_value.parts.observations import exactly
-from jaxrl_value.parts.spaces import discrete_space, part_at, paths_of, place
+from jaxrl_value.parts.spaces import MASK, discrete_space, part_at, paths_of, place
 from jaxrl_value.parts.transition import Spec
-
-MASK = "action_mask"
 
 
 def space_tree(space: Any) -> PyTree:

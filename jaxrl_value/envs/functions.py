@@ -14,9 +14,9 @@ from flax import struct
 from jaxrl_value.backend.dataflow import depends
 from jaxrl_value.backend.random import split
 from jaxrl_value.backend.trees import PyTree, is_key, shapes
-from jaxrl_value.envs.base import Env, Outcome, TimeStep
+from jaxrl_value.envs.base import Env, Outcome, TimeStep, check_order
 from jaxrl_value.errors import InputError, NoEffect, check_count
-from jaxrl_value.parts.spaces import Discrete, Path, is_traced, paths_of
+from jaxrl_value.parts.spaces import Discrete, Path, is_traced, mask_paths, part_at, paths_of, place
 from jaxrl_value.parts.transition import Spec
 
 
@@ -61,6 +61,23 @@ def _call(function: Callable[..., Any], form: str, params: PyTree, *arguments: A
     return function(*arguments)
 
 
+@dataclasses.dataclass(frozen=True)
+class ObservedMask:
+    """The mask function of an environment whose observation holds its mask."""
+
+    path: Path
+
+    @classmethod
+    def of(cls, obs: PyTree) -> "ObservedMask | None":
+        paths = mask_paths(paths_of(obs))
+        if len(paths) > 1:
+            raise InputError(f"Both {place(paths[0])} and {place(paths[1])} are action masks. Choose with mask=.")
+        return cls(paths[0]) if paths else None
+
+    def __call__(self, obs: PyTree, state: PyTree) -> jax.Array:
+        return part_at(obs, self.path)
+
+
 class FunctionEnv(Env, kw_only=True):
     params: PyTree
     dynamics: Dynamics = struct.field(pytree_node=False)
@@ -84,6 +101,7 @@ class FunctionEnv(Env, kw_only=True):
             obs, state, *signals = dynamics.step(jax.random.key(0), state, actions.value(jnp.int32(0)), params)
             if any(jnp.size(x) != 1 for x in signals[:3]):
                 raise InputError("The reward, terminated and truncated must each be a single number.")
+            check_order(*map(jnp.result_type, signals[:2]))
             if mask is not None:
                 actions.mask(legal := mask(obs, state))
             flags = jax.tree.leaves((signals[1:3], legal if mask else None))
@@ -93,8 +111,9 @@ class FunctionEnv(Env, kw_only=True):
         def common(a: Any, b: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(a.shape, a.dtype if is_key(a) else jnp.promote_types(a.dtype, b.dtype))
 
-        # A whole number in the first state may become a fraction only after several steps.
         known, before = shapes(jax.eval_shape(lambda p: dynamics.reset(jax.random.key(0), p), params)), None
+        mask = ObservedMask.of(known[0]) if mask is None else mask
+        # A whole number in the first state may become a fraction only after several steps.
         while before is None or jax.tree.leaves(known[1]) != jax.tree.leaves(before[1]):
             before, after = known, jax.eval_shape(step, known[1], params)
             if jax.tree.map(lambda x: x.shape, before) != jax.tree.map(lambda x: x.shape, after):
@@ -112,9 +131,8 @@ class FunctionEnv(Env, kw_only=True):
             obs = jnp.int32(0)
         spec = Spec.of(obs, actions.n, num_states, mask is not None, max_steps, in_range=num_states is None)
         types = tuple(x.dtype for x in jax.tree.leaves(state))
-        return cls(
-            spec=spec.with_spaces(action=actions), params=params, dynamics=dynamics, mask=mask, state_types=types
-        )
+        spec = spec.with_spaces(action=actions, mask_path=mask.path if isinstance(mask, ObservedMask) else None)
+        return cls(spec=spec, params=params, dynamics=dynamics, mask=mask, state_types=types)
 
     def _timestep(self, obs: PyTree, state: PyTree) -> TimeStep:
         leaves, structure = jax.tree.flatten(state)

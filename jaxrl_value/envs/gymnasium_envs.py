@@ -9,10 +9,11 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from jaxrl_value.envs.episodes import MASK
 from jaxrl_value.envs.host import HostEnv
-from jaxrl_value.envs.independence import check_distinct, check_independent
-from jaxrl_value.errors import InputError, NoEffect, check_count, check_flag, check_flags
+from jaxrl_value.envs.independence import check_distinct, check_independent, check_seeded, generator_states
+from jaxrl_value.envs.trials import check_precision
+from jaxrl_value.envs.wrappers import with_stacked_mask
+from jaxrl_value.errors import InputError, NoEffect, check_flag, check_flags
 
 _VECTOR: dict[str, Any] = {"autoreset_mode": "SameStep", "copy": False}
 _GRACE_SECONDS = 60
@@ -26,6 +27,7 @@ class Copies:
     max_steps: int | None
     frame_stack: int
     processes: bool
+    legacy_masks: bool = False
 
     def adapted(self) -> Any:
         import gymnasium
@@ -35,7 +37,7 @@ class Copies:
         env = self.factory()
         if not isinstance(env, gymnasium.Env):
             raise InputError(f"An environment factory must return one gymnasium.Env, not {type(env).__name__}.")
-        return Adapter(env, self.max_steps)
+        return Adapter(env, self.max_steps, self.legacy_masks)
 
     def one(self) -> Any:
         from gymnasium import wrappers
@@ -82,7 +84,6 @@ def from_factory(
     """`options` go to `factory`. With `processes`, each env of a run steps in a process of its own."""
     from gymnasium.wrappers import FrameStackObservation
 
-    check_count("frame_stack", frame_stack, high=255)
     check_flag("processes", processes)
     check_flags(factory, options)
     copies = Copies(functools.partial(factory, **options), max_steps, frame_stack, processes)
@@ -91,8 +92,12 @@ def from_factory(
     except TypeError as error:
         raise InputError(f"The environment could not be made with the options {options}: {error}") from error
     with contextlib.closing(env):
+        has_generators = bool(generator_states(env))
         if not processes:
             _check_copies(env, copies)
+        check_precision(env)
+    if has_generators:
+        check_seeded(copies.adapted)
     stack, own = {}, env.env
     if frame_stack > 1 and own.observation_space.shape is not None:
         stack = {"frame_stack": frame_stack}
@@ -101,7 +106,8 @@ def from_factory(
     ):
         stack = {"frame_stack": own.stack_size, "zero_padded": own.padding_type == "zero"}
     made = HostEnv.of(copies, env.actions, max_steps=max_steps or getattr(own.spec, "max_episode_steps", None), **stack)
-    return made.replace(spec=made.spec.with_spaces(mask_path=(MASK,))) if env.mask_in_obs and frame_stack == 1 else made
+    spec = made.spec.with_spaces(mask_path=next(iter(env.mask_paths), None))
+    return made.replace(spec=with_stacked_mask(spec) if frame_stack > 1 else spec)
 
 
 def _check_copies(first: Any, copies: Copies) -> None:

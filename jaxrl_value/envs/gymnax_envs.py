@@ -63,7 +63,7 @@ def from_object(
 def _like_default(params: PyTree, name: str, value: Any) -> Any:
     known = [field.name for field in dataclasses.fields(params)] if dataclasses.is_dataclass(params) else []
     if name not in known:
-        raise unknown("environment option", name, [*known, "max_steps", "bins"])
+        raise unknown("environment option", name, [*known, "max_steps", "bins", "frame_stack"])
     old = getattr(params, name)
     if isinstance(value, str | None) or jnp.shape(jnp.asarray(value)) != jnp.shape(old):
         raise InputError(f"{name} must be like its default, {old!r}, not {value!r}.")

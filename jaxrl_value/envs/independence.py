@@ -1,18 +1,28 @@
-"""Checking that the environments from a factory do not share their state."""
+"""Checking that the environments from a factory share neither their state nor their chance."""
 
+import collections
 import contextlib
+import copy
+import functools
+import itertools
+import pickle
 import random
-from collections.abc import Iterator, Sequence
+import time
+import types
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl_value.envs.episodes import MASK
+from jaxrl_value.backend.trees import is_key
+from jaxrl_value.envs.trials import EPISODES, episode, global_draws_undone
 from jaxrl_value.errors import InputError
 
-_STEPS = 4
 _ROUNDS = 10  # an environment that ignores its seed passes for a shared one at most once in 4¹⁰ times
+_LONG, _SECONDS = 256, 0.1  # the search for a shared container's effect: an episode's steps, and the time for all
+_OBJECTS, _ITEMS, _SIZE = 2_000, 64, 100_000  # how much of an environment's data is looked at
+_CONTAINERS = list, dict, set, collections.deque, bytearray
 _WAY_OUT = "The function must make a new environment, with a simulator of its own, each time it is called."
 
 
@@ -22,12 +32,62 @@ def check_distinct(envs: Sequence[Any]) -> None:
 
 
 def check_independent(first: Any, second: Any) -> None:
-    """Refuse two adapted environments if using one changes what the other does."""
+    """Refuse two adapted environments if using one changes what the other does within an episode."""
+    ours, theirs = _held(first), _held(second)
+    shared = [pair for key, pair in ours.items() if key in theirs and _is_container(pair[1])]
+    names = None
+    with contextlib.suppress(Exception), global_draws_undone():  # training reports an environment's errors
+        names = shared and _culprits(first, second, shared)
+    if names:
+        raise InputError(
+            f"Two environments from this function share their state: both change {names}, so stepping one moves the "
+            "other. Make that data anew in __init__ or reset."
+        )
+    if _is_disturbed(lambda disturbed: _in_turns(first, second if disturbed else None)):
+        raise InputError(
+            f"Two environments from this function share their state: stepping one moves the other. {_WAY_OUT}"
+        )
+
+
+@global_draws_undone()
+def check_seeded(make: Callable[[], Any]) -> None:
+    """Refuse environments whose episodes vary by a generator of their own, but alike in all, whatever the seed."""
+
+    def trial(seeds: range, steps: int) -> tuple[list[Any], list[set[bytes]]]:
+        with contextlib.closing(make()) as env:
+            seen = [(list(episode(env, seed, steps, 0)), generator_states(env)) for seed in seeds]
+        return [played for played, _ in seen], [states for _, states in seen]
+
+    if not trial(range(1), 0)[1][0] & trial(range(1, 2), 0)[1][0]:  # the seed reaches every generator
+        return
+    (episodes, states), (again, others) = (trial(range(i, i + EPISODES), _LONG // 8) for i in (0, EPISODES))
+    # The first episode may draw what then stays fixed, such as a map.
+    varies = not all(_same(episodes[1], later) for later in episodes[2:])
+    if varies and _same(episodes, again) and (states[-1] & others[-1]) - states[1]:
+        raise InputError(
+            "This environment seeds a random generator of its own and ignores reset's seed, so all copies and all "
+            "seeds would play the same episodes. Call super().reset(seed=seed), and draw from self.np_random."
+        )
+
+
+def generator_states(env: Any) -> set[bytes]:
+    """The states of the random generators and JAX keys that an environment holds."""
+    states = set()
+    for _, x in _held(env).values():
+        if isinstance(x, np.random.Generator | np.random.RandomState) or type(x) is random.Random:
+            states.add(pickle.dumps(x))
+        elif isinstance(x, jax.Array) and (is_key(x) or (x.shape, x.dtype) == ((2,), np.uint32)):
+            states.add(np.asarray(jax.random.key_data(x)).tobytes())
+    return states
+
+
+def _is_disturbed(trace: Callable[[bool], Any]) -> bool:
+    """Whether `trace(False)` repeats itself and `trace(True)` differs, too often for chance."""
     for _ in range(_ROUNDS):
-        alone = _trace(first, None)
-        if _same(alone, _trace(first, second)) or not _same(alone, _trace(first, None)):
-            return
-    raise InputError(f"Two environments from this function share their state: stepping one moves the other. {_WAY_OUT}")
+        alone = trace(False)
+        if _same(alone, trace(True)) or not all(_same(alone, trace(False)) for _ in range(2)):
+            return False
+    return True
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -35,34 +95,104 @@ def _same(first: Any, second: Any) -> bool:
     return len(a) == len(b) and all(np.array_equal(x, y, equal_nan=True) for x, y in zip(a, b, strict=True))
 
 
-def _trace(env: Any, other: Any) -> list[Any]:
+@global_draws_undone()
+def _in_turns(env: Any, other: Any) -> list[Any]:
     """The first steps of a seeded episode, with those of `other` in between."""
-    with global_draws_undone():
-        seen, disturbance = [], iter(()) if other is None else _episode(other, 1)
-        for step in _episode(env, 0):
-            seen.append(step)
-            with global_draws_undone():
-                next(disturbance, None)
-        return seen
+    seen, disturbance = [], iter(()) if other is None else episode(other, 1)
+    for step in episode(env, 0):
+        seen.append(step)
+        with global_draws_undone():
+            next(disturbance, None)
+    return seen
 
 
-def _episode(env: Any, seed: int) -> Iterator[Any]:
-    obs, info = env.reset(seed=seed)
-    yield obs
-    for _ in range(_STEPS):
-        legal = np.flatnonzero(info.get(MASK, np.ones(env.action_space.n)))
-        obs, reward, terminated, truncated, info = env.step(legal[-1] if legal.size else np.int64(0))
-        yield obs, reward, terminated, truncated
-        if terminated or truncated:
-            return
+def _culprits(first: Any, second: Any, shared: list[tuple[str, Any]]) -> str | None:
+    """The names of the `shared` containers that steps change, if that changes what another environment does.
+
+    Logs and caches change too, so the test is to play an episode from the same contents with and without another.
+    """
+
+    @global_draws_undone()
+    def trace(seed: int, length: int, contents: list[tuple[Any, Any]], disturbed: bool) -> list[Any]:
+        _restore(contents)
+        steps = episode(first, seed, length, seed)
+        start = next(steps)
+        with global_draws_undone():
+            list(episode(second, seed, length, seed) if disturbed else ())
+        return [start, *steps]
+
+    deadline = time.monotonic() + _SECONDS
+    for seed in range(EPISODES):
+        steps = episode(first, seed, _LONG, seed)
+        next(steps)
+        before = [(name, x, copy.copy(x)) for name, x in shared]
+        length = 1 + sum(1 for _ in itertools.takewhile(lambda _: time.monotonic() < deadline, steps))
+        if changed := [(name, x, old) for name, x, old in before if _content(x) != _content(old)]:
+            contents, now = [(x, old) for _, x, old in changed], [(x, copy.copy(x)) for _, x, _ in changed]
+            try:
+                if _is_disturbed(functools.partial(trace, seed, length, contents)):
+                    now = contents  # so that the next call finds it too
+                    return " and ".join(sorted({name for name, _, _ in changed}))
+            finally:
+                _restore(now)
+        if time.monotonic() > deadline:
+            break
+    return None
 
 
-@contextlib.contextmanager
-def global_draws_undone() -> Iterator[None]:
-    """To draw from NumPy's or Python's global generator is not to share a state."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    try:
-        yield
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+def _is_container(x: Any) -> bool:
+    if type(x) is np.ndarray:
+        return x.flags.writeable and x.size <= _SIZE
+    return isinstance(x, _CONTAINERS) and len(x) <= _SIZE
+
+
+def _content(x: Any) -> Any:
+    if isinstance(x, np.ndarray):
+        return x.tobytes()
+    return x if isinstance(x, set) else list(map(id, [*x, *x.values()] if isinstance(x, dict) else x))
+
+
+def _restore(contents: list[tuple[Any, Any]]) -> None:
+    for x, old in contents:
+        if isinstance(x, np.ndarray):
+            x[...] = old
+        else:
+            x.clear()
+            (x.update if isinstance(x, dict | set) else x.extend)(old)
+
+
+def _held(env: Any) -> dict[int, tuple[str, Any]]:
+    """By id, the name and value of what an environment's own code can reach. No other library's object is entered."""
+    layers = [env]
+    while layers[-1] is not env.unwrapped:
+        layers.append(layers[-1].env)
+    packages = {"__main__", *map(_package, map(type, layers))} - {"gymnasium", "jaxrl_value"}
+    queue = collections.deque(("self", layer) for layer in layers)
+    found: dict[int, tuple[str, Any]] = {}
+    while queue and len(found) < _OBJECTS:
+        name, x = queue.popleft()
+        if id(x) not in found and name != "metadata" and not isinstance(x, int | float | str | None):
+            found[id(x)] = name, x
+            queue.extend(_parts(name, x, packages))
+    return found
+
+
+def _package(x: Any) -> str:
+    return str(x.__module__).partition(".")[0]
+
+
+def _parts(name: str, x: Any, packages: set[str]) -> Iterable[tuple[str, Any]]:
+    if isinstance(x, (tuple, *_CONTAINERS)):
+        return [(name, item) for item in itertools.islice(x.values() if isinstance(x, dict) else x, _ITEMS)]
+    if isinstance(x, types.MethodType | classmethod | staticmethod):
+        return [(name, x.__func__), (name, getattr(x, "__self__", None))]
+    code = x if isinstance(x, type | types.FunctionType) else type(x)
+    if _package(code) not in packages and code is not types.SimpleNamespace:
+        return []
+    if isinstance(x, types.FunctionType):
+        cells = zip(x.__code__.co_freevars, x.__closure__ or (), strict=True)
+        closed = [(free, cell.cell_contents) for free, cell in cells if cell != types.CellType()]
+        return [*closed, *((used, x.__globals__.get(used)) for used in x.__code__.co_names), (name, x.__defaults__)]
+    members = getattr(x, "__dict__", {})
+    named = [pair for pair in members.items() if not pair[0].startswith("__")]
+    return [*named, (name, x.__bases__ if isinstance(x, type) else (members, type(x)))]

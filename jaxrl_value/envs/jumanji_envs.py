@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_value.backend.trees import PyTree
-from jaxrl_value.envs.functions import Dynamics, FunctionEnv
+from jaxrl_value.envs.functions import Dynamics, FunctionEnv, ObservedMask
 from jaxrl_value.errors import InputError, NoEffect
-from jaxrl_value.parts.spaces import Discrete, few_enough
+from jaxrl_value.parts.spaces import MASK, Discrete, few_enough
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +27,6 @@ class Jumanji(Dynamics):
         return step.observation, state, step.reward, step.last() & ended, step.last() & ~ended
 
 
-def _mask(obs: PyTree, state: PyTree) -> jax.Array:
-    return obs.action_mask
-
-
 def from_object(env: Any, max_steps: int | None) -> FunctionEnv:
     """Jumanji's own `time_limit` is part of its puzzles: the step count is observed, and reaching it is an ending."""
     layer = env
@@ -44,6 +40,5 @@ def from_object(env: Any, max_steps: int | None) -> FunctionEnv:
         raise InputError(f"{type(env).__name__} does not take discrete actions, which value-based agents need.")
     if max_steps is not None and max_steps >= (limit := getattr(env, "time_limit", None) or math.inf):
         raise NoEffect("max_steps", f"after the environment's own time_limit of {limit}. Raise that in jumanji.make")
-    masked, actions = hasattr(env.observation_spec, "action_mask"), few_enough(Discrete.of(env.action_spec.num_values))
-    made = FunctionEnv.of(Jumanji(env), None, actions, max_steps, mask=_mask if masked else None)
-    return made.replace(spec=made.spec.with_spaces(mask_path=("action_mask",) if masked else None))
+    mask = ObservedMask((MASK,)) if hasattr(env.observation_spec, MASK) else None
+    return FunctionEnv.of(Jumanji(env), None, few_enough(Discrete.of(env.action_spec.num_values)), max_steps, mask=mask)

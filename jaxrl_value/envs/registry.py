@@ -16,6 +16,7 @@ from jaxrl_value.envs.base import Env, Origin
 from jaxrl_value.envs.binned import USUAL_BOUNDS, BinnedEnv
 from jaxrl_value.envs.functions import FunctionEnv, Plain
 from jaxrl_value.envs.table import TableEnv
+from jaxrl_value.envs.wrappers import StackedEnv
 from jaxrl_value.errors import InputError, NoEffect, check_count, check_flag, unknown
 from jaxrl_value.mdp.catalog import FILE_TYPES, MODELS, make_model, refuse_other_file
 from jaxrl_value.mdp.model import MDP
@@ -23,7 +24,7 @@ from jaxrl_value.parts.images import channel_axes
 from jaxrl_value.parts.spaces import Discrete, few_enough
 
 HOST_PREFIX = "gymnasium:"
-COMMON_OPTIONS = "max_steps", "terminal_limit", "channel_axis", "bins", "bounds"
+COMMON_OPTIONS = "max_steps", "terminal_limit", "channel_axis", "bins", "bounds", "frame_stack"
 
 
 def make_env(source: Any, /, **options: Any) -> Env:
@@ -33,19 +34,49 @@ def make_env(source: Any, /, **options: Any) -> Env:
         source: An id (textbook, gymnax, Gymnasium or "ALE/..."), a model's .csv or .txt file, an `MDP`, a gymnax or
             Jumanji environment, a pair of JAX functions `(reset, step)`, or a function that makes a Gymnasium
             environment. Where an id exists in several places the JAX one wins; "gymnasium:ID" asks for the other.
-        **options: The environment's own options, and `max_steps` (the time limit), `terminal_limit` (whether the
-            task ends there), `channel_axis` (of an image), `bins` and `bounds`.
+        **options: The environment's own options, such as a gymnax parameter or a Gymnasium keyword, and these.
+
+            max_steps: The time limit. Targets bootstrap there.
+            terminal_limit: Whether the task ends at its limit instead.
+            frame_stack: How many frames an observation holds, on a new first axis with the newest last.
+            channel_axis: 0 or -1: where an image with three axes has its channels.
+            bins: Into how many cells to cut each axis of a JAX environment's vector, to make it a state's index.
+            bounds: The (low, high) that `bins` divides.
+            num_actions: For plain functions, the number of actions, or a tuple with that of each choice.
+            num_states: For plain functions, says that an observation is the index of one of this many states.
+            params: For plain functions, a pytree that both take last. For gymnax, its parameters.
+            mask: For plain functions and gymnax, `mask(obs, state)`: True for the legal actions.
+            done: For older gymnax environments, what their one flag means: "time_limit" or "terminal".
+            start: For a finite model, the state in which episodes begin.
+            processes: For Gymnasium, whether each copy steps in a process of its own.
+
+    Example:
+        >>> jv.make_env("FrozenLake-v1", is_slippery=False).spec.num_states
+        16
+        >>> def reset(key):
+        ...     return jnp.zeros(2), 0
+        >>> def step(key, place, action):
+        ...     return jnp.full(2, place + action), place + action, -1.0, place + action == 9
+        >>> env = jv.make_env((reset, step), num_actions=2, max_steps=50, frame_stack=3)
+        >>> env.spec.obs.shape
+        (3, 2)
     """
     if isinstance(source, Env):
         return with_options(source, **options) if options else source
     source = os.fspath(source) if isinstance(source, os.PathLike) else source
     own = dict(options)
-    max_steps, terminal_limit, channel_axis, bins, bounds = (own.pop(name, None) for name in COMMON_OPTIONS)
+    max_steps, terminal_limit, channel_axis, bins, bounds, frames = (own.pop(name, None) for name in COMMON_OPTIONS)
     if max_steps is not None:
         check_count("max_steps", max_steps)
+    if frames is not None:
+        check_count("frame_stack", frames, high=255)
     mdp = _model(source, own)
-    env: Env = _adapt(source, max_steps, own) if mdp is None else TableEnv.of(mdp, max_steps)
+    env: Env = _adapt(source, max_steps, frames, own) if mdp is None else TableEnv.of(mdp, max_steps)
     name = _name(source) if mdp is None or (isinstance(source, str) and source in MODELS) else mdp.name
+    if stacks := (frames or 1) > 1 and not env.on_host:
+        if bins is not None:
+            raise InputError("bins makes one state's index of an observation, so it does not go with frame_stack.")
+        env = StackedEnv.of(env, int(frames))
     if terminal_limit is not None:
         check_flag("terminal_limit", terminal_limit)
         env = env.replace(terminal_limit=terminal_limit)
@@ -57,7 +88,7 @@ def make_env(source: Any, /, **options: Any) -> Env:
         env = BinnedEnv.of(env, bins, _declared_bounds(name, env) if bounds is None else bounds)
     elif bounds is not None:
         raise InputError("bounds is the range that bins divides; give bins too.")
-    return env.replace(origin=Origin(name, source, options, mdp))
+    return env.replace(origin=Origin(name, source, options, None if stacks else mdp, mdp if stacks else None))
 
 
 def with_options(env: Env, /, **options: Any) -> Env:
@@ -75,7 +106,7 @@ def variants(env: Env, changes: Sequence[dict[str, Any]]) -> list[Env]:
         ):
             raise error
     for variant, change in zip(made, changes, strict=True):
-        functions = getattr(variant, "inner", variant)
+        functions = variant.unwrapped
         for name in change:
             if name.startswith("params.") and isinstance(functions, FunctionEnv):
                 functions.check_is_read(name, tuple(name.split(".")[1:]))
@@ -125,9 +156,11 @@ def _model(source: Any, options: dict[str, Any]) -> MDP | None:
     )
 
 
-def _adapt(source: Any, max_steps: int | None, options: dict[str, Any]) -> Env:
+def _adapt(source: Any, max_steps: int | None, frames: int | None, options: dict[str, Any]) -> Env:
+    """Of these, only a host environment stacks its `frames` itself."""
+    on_host = options if frames is None else options | {"frame_stack": frames}
     if isinstance(source, str):
-        return _from_id(source, max_steps, options)
+        return _from_id(source, max_steps, options, on_host)
     if isinstance(source, tuple) and len(source) == 2:
         if all(map(callable, source)):
             _accept(_from_functions, options)
@@ -139,17 +172,17 @@ def _adapt(source: Any, max_steps: int | None, options: dict[str, Any]) -> Env:
         _accept(lambda: None, options)
         return jumanji_envs.from_object(source, max_steps)
     if callable(source):
-        return gymnasium_envs.from_factory(source, max_steps, **options)
+        return gymnasium_envs.from_factory(source, max_steps, **on_host)
     raise InputError(
         f"make_env cannot use a {type(source).__name__}. For a Gymnasium environment, pass a function that makes one."
     )
 
 
-def _from_id(name: str, max_steps: int | None, options: dict[str, Any]) -> Env:
+def _from_id(name: str, max_steps: int | None, options: dict[str, Any], on_host: dict[str, Any]) -> Env:
     import gymnasium
 
     if atari.is_id(name):
-        return atari.from_id(name, max_steps, **options)
+        return atari.from_id(name, max_steps, **on_host)
     if not name.startswith(HOST_PREFIX) and name in gymnax_envs.names():
         return gymnax_envs.from_id(name, max_steps, **options)
     plain = name.removeprefix(HOST_PREFIX)
@@ -157,7 +190,7 @@ def _from_id(name: str, max_steps: int | None, options: dict[str, Any]) -> Env:
         with contextlib.suppress(ImportError):
             importlib.import_module("ale_py")  # which registers its ids
     if plain in gymnasium.registry or ":" in plain:
-        return gymnasium_envs.from_id(plain, max_steps, **options)
+        return gymnasium_envs.from_id(plain, max_steps, **on_host)
     refuse_other_file(name)
     raise unknown("environment", name, [*MODELS, *gymnax_envs.names(), *gymnasium.registry])
 

@@ -12,17 +12,23 @@ from jaxrl_value.agents.fields import all_fields
 from jaxrl_value.agents.recipes import RECIPES, from_presets, read_presets
 from jaxrl_value.envs import atari
 from jaxrl_value.envs.base import Env
+from jaxrl_value.envs.functions import FunctionEnv
+from jaxrl_value.envs.gymnasium_envs import Copies
 from jaxrl_value.envs.gymnax_tasks import DERIVED
+from jaxrl_value.envs.host import HostEnv
+from jaxrl_value.envs.jumanji_envs import Jumanji
 from jaxrl_value.envs.registry import HOST_PREFIX, leniently, recipe
+from jaxrl_value.envs.wrappers import StackedEnv
 from jaxrl_value.errors import InputError
 from jaxrl_value.parts.archive import encode
 from jaxrl_value.parts.images import plain_channel_axes
 from jaxrl_value.parts.node import fields_of
+from jaxrl_value.parts.spaces import MASK
 from jaxrl_value.parts.values import Categorical
 
 
 def env_of_format_1(source: Any, options: dict[str, Any]) -> Env:
-    """Then, no parameter was derived, no time limit was terminal, and an option could have no effect."""
+    """Then, no parameter was derived, no time limit was terminal, an option could be idle, and fewer masks counted."""
     if isinstance(source, str) and atari.is_id(source) and not source.startswith("ALE/"):
         source = HOST_PREFIX + source
     env, _ = leniently(source, options)
@@ -30,10 +36,26 @@ def env_of_format_1(source: Any, options: dict[str, Any]) -> Env:
     if derived := DERIVED.get(getattr(task, "name", "")):
         params = options.get("params", source[1] if isinstance(source, tuple) else task.default_params)
         env, _ = leniently(source, {field.name: getattr(params, field.name) for field in derived} | options)
+    env = _with_old_masks(env)
     channels = plain_channel_axes(env.spec.leaves[0].shape) if len(env.spec.leaves) == 1 else None
+    channels = env.spec.channels if isinstance(env, StackedEnv) else channels
     spec = dataclasses.replace(env.spec.with_spaces(bins=None), channels=channels, legacy_inputs=True)
     origin = env.origin and dataclasses.replace(env.origin, options=options)
     return env.replace(spec=spec, terminal_limit=False, origin=origin)
+
+
+def _with_old_masks(env: Env) -> Env:
+    """Those were `mask=`, Jumanji's, and an `action_mask` at the top of a Gymnasium observation or info."""
+    masked, path = env.spec.masked, env.spec.spaces.mask_path
+    if isinstance(env, StackedEnv):
+        env = env.replace(inner=(inner := _with_old_masks(env.inner)))
+        masked, path = inner.spec.masked, inner.spec.spaces.mask_path
+    elif isinstance(env, HostEnv) and isinstance(env.vector, Copies):
+        env = env.replace(vector=(copies := dataclasses.replace(env.vector, legacy_masks=True)))
+        masked, path = masked and HostEnv.of(copies.here).spec.masked, path if path == (MASK,) else None
+    elif isinstance(env, FunctionEnv) and path and not (isinstance(env.dynamics, Jumanji) and path == (MASK,)):
+        env, masked, path = env.replace(mask=None), False, None
+    return env.replace(spec=dataclasses.replace(env.spec.with_spaces(masked=masked, mask_path=path), masked=masked))
 
 
 def agent_of_format_1(agent: Agent, env: Env | None, stored: Any) -> Agent:

@@ -44,9 +44,8 @@ def has_own_parts(agent: Agent) -> bool:
 
 def is_own_jax(env: Env) -> bool:
     """Whether this is a JAX environment that is no finite model, and that no id alone describes."""
-    inner = env.inner if isinstance(env, BinnedEnv) else env
-    by_id = env.origin and isinstance(env.origin.source, str) and getattr(inner, "mask", None) is None
-    return not (env.on_host or by_id or (env.origin and env.origin.mdp))
+    by_id = env.origin and isinstance(env.origin.source, str) and getattr(env.unwrapped, "mask", None) is None
+    return not (env.on_host or by_id or (env.origin and (env.origin.mdp or env.origin.hidden)))
 
 
 def of_agent(agent: Agent, spec: Spec, code: Identity | None) -> Identity:
@@ -62,12 +61,13 @@ def of_agent(agent: Agent, spec: Spec, code: Identity | None) -> Identity:
 def of_env(env: Env, code: Identity | None) -> Identity:
     """`code` is from `env_code`."""
     found: Identity = {"env.max_steps": env.spec.max_steps, "env.terminal_limit": _entry(env.terminal_limit, False)}
-    inner = env
+    inner = env.unwrapped
     if isinstance(env, BinnedEnv):
         found |= {"env.bins": list(env.bins), "env.bounds": [np.asarray(x).tolist() for x in (env.low, env.high)]}
-        inner = env.inner
-    if env.origin and env.origin.mdp:
-        return found | {"env.source": {"model": fingerprints.digest(map(np.asarray, jax.tree.leaves(env.mdp)))}}
+    if not env.on_host:
+        found["env.frame_stack"] = _entry(env.spec.frame_stack, 1)
+    if mdp := env.origin and (env.origin.mdp or env.origin.hidden):
+        return found | {"env.source": {"model": fingerprints.digest(map(np.asarray, jax.tree.leaves(mdp)))}}
     if isinstance(env, HostEnv):
         return found | {f"env.{name}": value for name, value in probes.describe(env).items()}
     if code or not isinstance(inner, FunctionEnv):
@@ -110,7 +110,7 @@ def env_code(env: Env) -> Identity | None:
         timestep = env.reset(key, 1)
         return timestep, env.step(key, timestep, action)
 
-    inner = (env.inner if isinstance(env, BinnedEnv) else env).replace(origin=None)
+    inner = env.unwrapped.replace(origin=None)
     code = (inner.dynamics, inner.mask) if isinstance(inner, FunctionEnv) else type(inner)
     return _evidence(code, episode, inner, jax.random.key(0), np.zeros(1, np.int32))
 

@@ -14,7 +14,7 @@ import numpy as np
 from jaxrl_value.envs.base import Origin
 from jaxrl_value.envs.episodes import Episodes
 from jaxrl_value.envs.host import HostEnv
-from jaxrl_value.envs.independence import global_draws_undone
+from jaxrl_value.envs.trials import global_draws_undone
 from jaxrl_value.experiments import fingerprints
 
 _BLOCK, _BLOCKS, _SECONDS = 16, 32, 0.25  # a probe stops after 512 steps, or after the block that passes this time

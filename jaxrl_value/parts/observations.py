@@ -1,5 +1,6 @@
 """Reading the observations that a caller hands to a policy: one or a batch, in the environment's own form."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from jaxrl_value.parts.spaces import (
     paths_of,
     place,
 )
+
+_FAR = 100  # no observation lies this many times the width of its bounds beyond them
 
 
 def read(obs: Any, spaces: Spaces) -> tuple[Any, Any]:
@@ -84,10 +87,25 @@ def _is_one_hot(x: Any, space: Discrete, path: Path) -> bool:
 
 
 def _binned(x: Any, bins: Bins) -> Any:
-    """Raw vectors become their cells. Integers are cells already, unless the raw vectors are of integers too."""
-    is_raw = x.shape[-1:] == (len(bins.counts),)
-    if jnp.issubdtype(x.dtype, jnp.integer) and not (is_raw and jnp.issubdtype(bins.dtype, jnp.integer)):
+    """Raw vectors become their cells. Integers may be cells already."""
+    fits = x.shape[-1:] == (len(bins.counts),)
+    if jnp.issubdtype(x.dtype, jnp.integer) and not (fits and _is_raw(x, bins)):
         return x
-    if not is_raw:
+    if not fits:
         raise InputError(f"This policy takes vectors of {len(bins.counts)} numbers, not of shape {x.shape}.")
     return as_array(bin_index(x, bins.counts, bins.low, bins.high))
+
+
+def _is_raw(x: Any, bins: Bins) -> bool:
+    """Whether integers in the shape of raw vectors are such vectors, and not a batch of cells."""
+    if jnp.issubdtype(bins.dtype, jnp.integer):
+        return True
+    if not is_traced(x):
+        if ((x < 0) | (x >= math.prod(bins.counts))).any():
+            return True
+        if (np.abs(x - np.clip(x, bins.low, bins.high)) > _FAR * np.subtract(bins.high, bins.low)).any():
+            return False
+    raise InputError(
+        f"These {len(bins.counts)} integers may be one observation, or a batch of states' indices. Pass an observation "
+        "as floats, and indices one at a time or under jax.vmap."
+    )

@@ -6,6 +6,7 @@ The maps work on NumPy and JAX arrays alike. They hold plain values only, so tha
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from jaxrl_value.errors import InputError
 
 Path = tuple[str | int, ...]  # the keys that lead to one array of an observation
 MOST_ACTIONS = 2**16  # in a product of choices
+MASK, MASKS = "action_mask", "action_masks"  # the second is sb3-contrib's name
 
 
 def is_traced(tree: Any) -> bool:
@@ -34,7 +36,7 @@ class Discrete:
     """Whole numbers in an array of `shape`: entry i takes `sizes[i]` values from `starts[i]`.
 
     Their combinations are numbered from 0, with the last entry changing fastest. With `keys`, the entries are the
-    members of a tuple or a dict.
+    members of a tuple, or of a dict if `is_dict`.
     """
 
     sizes: tuple[int, ...]
@@ -42,6 +44,7 @@ class Discrete:
     shape: tuple[int, ...] = ()
     keys: Path | None = None
     dtype: str = "int32"  # of the values that it gives
+    is_dict: bool = False
 
     @classmethod
     def of(cls, sizes: Any, starts: Any = 0, keys: Path | None = None) -> "Discrete":
@@ -95,10 +98,13 @@ class Discrete:
         if self.keys is None:
             return x
         members = {key: x[..., i][()] for i, key in enumerate(self.keys)}
-        return members if isinstance(self.keys[0], str) else tuple(members.values())
+        return members if self.is_dict else tuple(members.values())
 
-    def mask(self, mask: Any, batch: tuple[int, ...] = ()) -> Any:
-        """[*batch, n], True for the legal combinations. `mask` has an axis for each entry, or is a mask for each."""
+    def mask(self, mask: Any, batch: tuple[int, ...] = (), joined: bool = False) -> Any:
+        """[*batch, n], True for the legal combinations. `mask` has an axis for each entry, or is a mask for each.
+
+        Those may lie end to end. Where that is as long as a list of the combinations, `joined` must say so.
+        """
         if self.shape and isinstance(mask, Mapping) and set(mask) == set(self.keys or ()):
             mask = tuple(mask[key] for key in self.keys or ())
         if self.shape and isinstance(mask, tuple | list) and len(mask) == len(self.sizes):
@@ -113,6 +119,9 @@ class Discrete:
             return mask.reshape(*mask.shape[: -len(self.sizes)], self.n)
         if self.shape and mask.shape == (*batch, len(self.sizes), max(self.sizes)):
             return self.mask(tuple(mask[..., i, :size] for i, size in enumerate(self.sizes)), batch)
+        if self.shape and mask.shape == (*batch, sum(self.sizes)) and (joined or sum(self.sizes) != self.n):
+            ends = zip(self.sizes, itertools.accumulate(self.sizes), strict=True)
+            return self.mask(tuple(mask[..., end - size : end] for size, end in ends), batch)
         each = ", or be a tuple with a mask for each choice" * bool(self.shape)
         raise InputError(f"The action mask must have shape {batch + self.sizes}{each}, not {mask.shape}.")
 
@@ -139,7 +148,7 @@ def _listed_actions(space: Any) -> Discrete:
     named = dict(members) if isinstance(members, Mapping) else dict(enumerate(members or ()))
     if named and all(hasattr(part, "n") and not getattr(part, "shape", ()) for part in named.values()):
         sizes, starts = zip(*((part.n, getattr(part, "start", 0)) for part in named.values()), strict=True)
-        return Discrete.of(sizes, starts, tuple(named))
+        return dataclasses.replace(Discrete.of(sizes, starts, tuple(named)), is_dict=isinstance(members, Mapping))
     if found := discrete_space(space):
         return found
     if hasattr(space, "low") and np.issubdtype(space.dtype, np.integer):
@@ -201,6 +210,7 @@ class Spaces:
         action: The actions. Agents know them by number.
         masked: Whether some actions can be illegal.
         mask_path: Where an observation holds its own mask, if it does.
+        mask_frames: In a stack of frames, the axis of that mask's frames, counted from the end.
         legal: The mask of every state, if that is fixed: [states, actions] bits, in hexadecimal.
         bins: The grid that turns raw observations into a state's index.
     """
@@ -212,6 +222,7 @@ class Spaces:
     mask_path: Path | None = None
     legal: str | None = dataclasses.field(default=None, repr=False)
     bins: Bins | None = None
+    mask_frames: int | None = None
 
     @property
     def num_states(self) -> int | None:
@@ -220,16 +231,18 @@ class Spaces:
 
     @functools.cached_property
     def _legal_table(self) -> np.ndarray:
-        assert self.legal is not None and self.num_states is not None
-        bits = np.unpackbits(np.frombuffer(bytes.fromhex(self.legal), np.uint8), count=self.num_states * self.action.n)
-        return bits.reshape(self.num_states, -1).astype(bool)
+        assert self.legal is not None
+        bits = np.unpackbits(np.frombuffer(bytes.fromhex(self.legal), np.uint8))
+        return bits[: len(bits) - len(bits) % self.action.n].reshape(-1, self.action.n).astype(bool)
 
     def mask_in(self, encoded: Any) -> Any:
         """The action mask that goes with encoded observations, or None if every action is legal."""
         if self.legal is not None:
-            return (jnp.asarray(self._legal_table) if is_traced(encoded) else self._legal_table)[encoded]
+            state = encoded if self.num_states else encoded[..., -1, :].argmax(-1)  # or a stack of one-hot states
+            return (jnp.asarray(self._legal_table) if is_traced(state) else self._legal_table)[state]
         if self.mask_path is not None:
-            return part_at(encoded, self.mask_path)
+            mask, axis = part_at(encoded, self.mask_path), self.mask_frames
+            return mask if axis is None else jax.tree.map(lambda x: x.take(-1, axis), mask)
         if self.masked:
             raise InputError(
                 "This policy's environment has illegal actions, whose values were never learned, and an observation "
@@ -253,6 +266,12 @@ def paths_of(tree: Any) -> tuple[Path, ...]:
         return name if type(name) is int else str(name)
 
     return tuple(tuple(map(key, path)) for path, _ in jax.tree.leaves_with_path(tree))
+
+
+def mask_paths(paths: Sequence[Path]) -> list[Path]:
+    """Where an observation with arrays at `paths` holds action masks, the outermost first."""
+    found = {path[: i + 1]: None for path in paths for i, key in enumerate(path) if key in (MASK, MASKS)}
+    return sorted(found, key=len)
 
 
 def part_at(obs: Any, path: Path) -> Any:

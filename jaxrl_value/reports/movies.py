@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from jaxrl_value.envs.base import Env, TimeStep
-from jaxrl_value.envs.binned import BinnedEnv
 from jaxrl_value.envs.host import HostEnv
+from jaxrl_value.envs.wrappers import ObservationWrapper
 from jaxrl_value.networks.policies import Policy
 from jaxrl_value.parts.exploration import greedy_action
 
@@ -54,15 +54,15 @@ def _first(timestep: TimeStep) -> TimeStep:
 
 def _painter(env: Env, timesteps: tuple[TimeStep, ...]) -> Callable[[TimeStep], np.ndarray]:
     """A finite model's map, the screen, a classic control task's picture, or else the observation as bars."""
-    if env.origin and (mdp := env.origin.mdp):
+    if isinstance(env, ObservationWrapper):
+        paint = _painter(env.inner.replace(origin=env.origin), tuple(timestep.state for timestep in timesteps))
+        return lambda timestep: paint(timestep.state)
+    if env.origin and (mdp := env.origin.mdp or env.origin.hidden):
         from jaxrl_value.reports.solution_plots import draw_state
 
         return lambda timestep: draw_state(mdp, int(timestep.obs))
-    if isinstance(env, BinnedEnv):
-        paint = _painter(env.inner.replace(origin=env.origin), tuple(timestep.state for timestep in timesteps))
-        return lambda timestep: paint(timestep.state)
     if shape := _SHAPES.get(env.name.removeprefix("gymnasium:")):
-        return lambda timestep: _sketch(shape(np.asarray(timestep.obs)))
+        return lambda timestep: _sketch(shape(np.atleast_2d(timestep.obs)[-1]))
     screen = int(np.argmax([leaf.ndim for leaf in env.spec.leaves]))
     if env.spec.leaves[screen].ndim >= 2:
         return lambda timestep: _screen(np.asarray(jax.tree.leaves(timestep.obs)[screen]), env.spec.frame_stack)

@@ -83,6 +83,13 @@ def test_a_saved_policy_plays_the_environment_itself(name, agent, tmp_path):
     jax.tree.map(assert_array_equal, jax.jit(jax.vmap(policy))(stacked), policy(seen))
 
 
+@pytest.mark.parametrize("keys", [(0, 1), (2, 10)])
+def test_a_dict_of_actions_with_integer_keys(keys, tmp_path):
+    actions = spaces.Dict(dict(zip(keys, (SHIFTED, spaces.Discrete(2)), strict=True)))
+    untrained(jv.make_env(quiz(SHIFTED, actions)), "sarsa").save(tmp_path / "policy.npz")
+    assert jv.load_policy(tmp_path / "policy.npz")(0) == dict(zip(keys, (-1, 0), strict=True))
+
+
 def test_a_table_learns_blackjack():
     env = jv.make_env("Blackjack-v1")
     policy = jv.train(jv.make_agent("q_learning", env, total_steps=40_000, gamma=1.0), env)[0].policy
@@ -187,6 +194,11 @@ def test_a_table_over_bins_takes_raw_observations(tmp_path):
     assert env.index(np.array(raw)).tolist() == [10, 5, 23]
     assert_array_equal(policy.q_values(raw), policy.table[np.array([10, 5, 23])])
     assert_array_equal(policy(raw), policy(env.index(np.array(raw))))
+    assert_array_equal(policy.q_values([-1, 0]), policy.q_values([-1.0, 0.0]))
+    assert_array_equal(policy.q_values([5, 23]), policy.table[np.array([5, 23])])
+    for call in policy, jax.jit(policy):
+        with pytest.raises(jv.InputError, match="one observation, or a batch"):
+            call(np.array([0, 0]))
     with pytest.raises(jv.InputError, match="The policy's bins are"):
         jv.evaluate(policy, jv.make_env("MountainCar-v0", bins=(4, 6)), KEY)
 

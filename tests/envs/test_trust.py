@@ -1,5 +1,9 @@
 """Adapters own what they are handed, and check what they assume."""
 
+import collections
+import random
+import types
+
 import gymnasium
 import gymnax
 import jax
@@ -105,6 +109,101 @@ def test_unseeded_chance_is_no_shared_state(draw):
     before = np.random.get_state()[1].copy(), np.random.get_state()[2]
     assert all(jv.make_env(Noisy).on_host for _ in range(30))
     np.testing.assert_equal(np.random.get_state()[1:3], before)
+
+
+def sharing(shared, pay, start=lambda shared: 0):
+    """Episodes of 40 steps, whose rewards `pay(shared, time)` and `start(shared)` add up to."""
+
+    class Sharing(Counter):
+        data = shared
+
+        def reset(self, *, seed=None, options=None):
+            self.bonus = start(self.data) or 0
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            time = int(super().step(action)[0][0])
+            return self.count, float(pay(self.data, time) or 0) + self.bonus, time == 40, False, {}
+
+    return Sharing
+
+
+def coin(taken, time):
+    return time == 20 and "coin" not in taken and not taken.add("coin")
+
+
+def tally(counts, cell=0):
+    counts[cell] += 1
+    return counts[cell]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: sharing(set(), coin, set.clear),
+        lambda: sharing(set(), coin),
+        lambda: sharing(None, lambda _, time, taken=set(): coin(taken, time)),
+        lambda: (lambda taken: sharing(None, lambda _, time: coin(taken, time)))(set()),
+        lambda: sharing({"visits": np.zeros(1)}, lambda data, time: time > 9 and 1 / tally(data["visits"])),
+        lambda: sharing(types.SimpleNamespace(n=0), lambda data, time: time > 9 and tally(vars(data), "n")),
+    ],
+    ids=["cleared", "never cleared", "default", "closure", "array", "object"],
+)
+def test_shared_data_that_matters_late_is_refused_every_time(make):
+    source = make()
+    for _ in range(2):
+        with pytest.raises(jv.InputError, match="share their state: both change"):
+            jv.make_env(source)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        sharing(np.arange(41), lambda table, time: table[time]),
+        sharing([], list.append),
+        sharing([], lambda log, time: log.append(time) or random.random() < 0.02),
+        sharing({}, lambda cache, time: cache.setdefault(time, time**2)),
+        sharing([0], lambda count, time: count[0], tally),
+        *(sharing([0], lambda *_: 0, lambda count, n=n: tally(count) % n) for n in (2, 3, 4)),
+        sharing(collections.Counter(), lambda count, time: time == 40 and 0 * tally(count), lambda count: count[0]),
+    ],
+)
+def test_shared_tables_logs_caches_and_counters_are_no_shared_state(source):
+    assert jv.make_env(source).on_host
+
+
+def seeded(generator, reseeds=False, draws=True):
+    class Seeded(Counter):
+        def __init__(self):
+            self.rng, self.map = generator(0), None
+
+        def reset(self, *, seed=None, options=None):
+            self.rng = generator(seed) if reseeds and seed is not None else self.rng
+            self.map = self.map or self.rng.random()
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            return self.count, self.map + (draws and self.rng.random() < 0.5), True, False, {}
+
+    return Seeded
+
+
+@pytest.mark.parametrize("generator", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_an_env_that_seeds_itself_is_refused_if_its_episodes_vary_by_that(generator):
+    with pytest.raises(jv.InputError, match="ignores reset's seed"):
+        jv.make_env(seeded(generator))
+    for harmless in seeded(generator, reseeds=True), seeded(generator, draws=False), seeded(lambda _: generator()):
+        assert jv.make_env(harmless).on_host
+
+
+def test_float64_is_refused_only_where_float32_merges_large_values():
+    def clock(start, tick):
+        return scripted(spaces.Box(0, np.inf, (2,), np.float64), [[t, start + tick * t] for t in range(9)])
+
+    with pytest.raises(jv.InputError, match="cannot tell apart in float32"):
+        jv.make_env(clock(1.7e9, 1))
+    for start, tick in (1.7e9, 999), (1.7e9, 0), (1.7e9, 1e-6), (1, 1e-12):
+        assert jv.make_env(clock(start, tick)).on_host
 
 
 def scripted(observation_space, observations, infos=None, terminates=False):
@@ -276,25 +375,31 @@ def test_an_overridden_reset_runs():
     assert transitions(jv.make_env(Late()), 4).obs.ravel().tolist() == [1, 2, 1, 2]
 
 
+class Seniority(GymnaxWrapper):
+    def reset(self, key, params=None):
+        obs, state = self._env.reset(key, params)
+        return obs, (state, 0)
+
+    def step(self, key, state, action, params=None):
+        obs, inner, _, terminated, truncated, info = self._env.step(key, state[0], action, params)
+        return obs, (inner, state[1] + truncated), state[1], terminated, truncated, info
+
+
 def test_a_gymnax_wrappers_state_outlasts_the_episode():
-    class Seniority(GymnaxWrapper):
-        def reset(self, key, params=None):
-            obs, state = self._env.reset(key, params)
-            return obs, (state, 0)
-
-        def step(self, key, state, action, params=None):
-            obs, inner, _, terminated, truncated, info = self._env.step(key, state[0], action, params)
-            return obs, (inner, state[1] + truncated), state[1], terminated, truncated, info
-
     for options in {}, {"bins": 4, "bounds": (-0.5, 3.5)}:
         steps = transitions(jv.make_env(Seniority(GymnaxCounter()), **options), 7)
         assert steps.reward.ravel().tolist() == [0, 0, 0, 1, 1, 1, 2]
         assert steps.obs.ravel().tolist() == [0, 1, 2, 0, 1, 2, 0]
 
 
-def flagged(terminated=False, mask=None):
-    pair = lambda key: (0.0, 0), lambda key, state, action: (0.0, 0, 0.0, terminated)
+def flagged(terminated=False, mask=None, reward=0.0):
+    pair = lambda key: (0.0, 0), lambda key, state, action: (0.0, 0, reward, terminated)
     return jv.make_env(pair, num_actions=2, mask=mask and (lambda obs, state: jnp.array(mask)))
+
+
+class Swapped(Counter):
+    def step(self, action):
+        return self.count, False, 1.0, False, {}
 
 
 class Unpaid(Counter):
@@ -308,6 +413,8 @@ class Unpaid(Counter):
         (lambda: flagged(mask=[0, -1e9]), "1 or True for each legal action"),
         (lambda: flagged(mask=[0.0, 0.0]), "none at the start"),
         (lambda: flagged(terminated=0.9), "true or false, not 0.9"),
+        (lambda: flagged(terminated=1.0, reward=False), "boolean as its reward"),
+        (lambda: jv.make_env(Swapped), "boolean as its reward"),
         (lambda: jv.make_env(Unpaid), "reward must be one number"),
         (lambda: jv.make_env(lambda: gymnasium.wrappers.NormalizeObservation(Counter())), "normalize_observations"),
         (lambda: jv.make_env(lambda: gymnasium.wrappers.NormalizeReward(Counter())), "normalize_returns"),
