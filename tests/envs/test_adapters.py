@@ -86,12 +86,17 @@ COUNTERS = {
 }
 
 
+@jax.jit
+def sample(ring):
+    return jv.DQN().replay.sample(ring, KEY, 200, 0.5)
+
+
 def stored(env):
     agent = jv.DQN(network=jv.MLP(()), num_envs=2, gamma=0.5, batch_size=1)
     with env.open(2, 0) if env.on_host else contextlib.nullcontext() as link:
         state = core.begin(agent, env.spec, KEY, link.timestep) if link else jv.init(agent, env, KEY)
         ring = jax.block_until_ready(jv.train_step(agent, env, state, 10))[0].agent.ring
-    batch = jax.jit(lambda ring: agent.replay.sample(ring, KEY, 200, 0.5))(ring)
+    batch = sample(ring)
     columns = (np.ravel(x).tolist() for x in jax.tree.leaves((batch.obs, batch.next_obs, batch.discount)))
     return set(zip(*columns, strict=True))
 

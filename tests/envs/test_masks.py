@@ -11,7 +11,7 @@ import jaxrl_value as jv
 from jaxrl_value.experiments.format_1 import env_of_format_1
 from tests.envs.test_adapters import GymnaxCounter
 from tests.envs.test_spaces import echo, untrained
-from tests.envs.test_trust import scripted
+from tests.envs.test_trust import on_host, scripted
 from tests.support import KEY, Counter, transitions
 
 LEFT, RIGHT = np.int8([1, 0]), np.int8([0, 1])
@@ -23,8 +23,7 @@ def of_format_1(env):
 
 def masks(env, steps=2):
     """Those of a host environment's first episode."""
-    with env.open(1, 0) as link:
-        seen = [link.timestep, *(link.episodes.step(np.zeros(1, int)).timestep for _ in range(steps))]
+    seen = on_host(env, steps)
     return [None if timestep.mask is None else timestep.mask[0].astype(int).tolist() for timestep in seen]
 
 

@@ -44,6 +44,12 @@ class Recycler(gymnasium.Env):
         return self.obs, self.info
 
 
+def on_host(env, steps):
+    """The timesteps of one host environment under its first action, for which nothing is compiled."""
+    with env.open(1, 0) as link:
+        return [link.timestep, *(link.episodes.step(np.zeros(1, int)).timestep for _ in range(steps))]
+
+
 def test_reused_observations_and_masks_are_copied():
     steps = transitions(jv.make_env(Recycler, max_steps=3), 7, num_envs=3)
     time = steps.obs["time"][..., 0]
@@ -247,7 +253,7 @@ PAIR, LEGAL = spaces.Tuple((spaces.Discrete(2), spaces.Discrete(3, start=1))), {
 )
 def test_a_host_env_that_breaks_its_spaces_is_stopped(space, observations, infos, message):
     with pytest.raises(jv.InputError, match=message):
-        transitions(jv.make_env(scripted(space, observations, infos)), 10)
+        on_host(jv.make_env(scripted(space, observations, infos)), 10)
 
 
 @pytest.mark.parametrize("form", [list, tuple, np.float32, jnp.array])
