@@ -112,7 +112,7 @@ class Folder:
 
     def write_ledger(self, ledger: Ledger, env: Env) -> None:
         if is_stored_model(ledger.env) and not (self.path / SETTINGS).exists():
-            write_file(self.path / _MODEL, env.mdp)
+            write_file(self.path / _MODEL, env.model)
         names = "jax", "jaxlib", "flax", "optax", "gymnax", "gymnasium", "numpy"
         versions = {"jaxrl_value": __version__, "python": platform.python_version()}
         versions |= {name: importlib.metadata.version(name) for name in names}
