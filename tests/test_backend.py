@@ -40,7 +40,7 @@ NETWORKS = {
     "batch first": (jv.MLP((16, 12)), (5, 3)),
     "batch last": (jv.MLP((16, 12), layer_norm=True), (32, 3)),
     "small images": (jv.ConvNet((4,), convolutions=[(3, 4, 2)]), (2, 9, 9, 2)),
-    "large images": (jv.ConvNet((), convolutions=[(2, 8, 8)]), (2, 40, 40, 1)),
+    "large images": (jv.ConvNet((), convolutions=[(5, 8, 8)]), (2, 40, 40, 1)),
 }
 
 
@@ -98,7 +98,7 @@ def test_a_tables_update(num_envs):
 def test_loops_under_vmap_leave_spare_turns_without_effect():
     def body(i, carry):
         x, big = jv.when(i % 2 == 0, lambda x: 3 * x, carry[0]), carry[1]
-        big = in_place(lambda active: big.at[i].add(jnp.where(active, x, 0)), big)
+        big = in_place(lambda big, active: big.at[i].add(jnp.where(active, x, 0)), big)
         return (x, big, jv.when(i > 0, lambda y: y + 1, 2 * carry[2])), x
 
     start = jnp.float32(1), jnp.zeros(3), jnp.float32(1)

@@ -135,7 +135,8 @@ class DQN(DeepAgent, kw_only=True):
         check_number("target_rate", self.target_rate, 0, 1, above=True)
         check_number("priority_mix", self.priority_mix, 0, 1)
         self.backup.check()
-        self._check_sequences()
+        if self.memory:
+            self._check_sequences()
         self.replay.check(self.num_envs, self.n_step)
         if is_known(self.target_period) and self.target_period % 1:
             raise InputError(f"target_period counts gradient updates, so it cannot be {self.target_period}.")
@@ -148,10 +149,6 @@ class DQN(DeepAgent, kw_only=True):
             )
 
     def _check_sequences(self) -> None:
-        if not self.memory:
-            if (self.sequence_length, self.burn_in) != (DQN.sequence_length, DQN.burn_in):
-                raise InputError("sequence_length and burn_in are for an agent with memory. Set memory=jv.LSTM().")
-            return
         if self.burn_in >= self.sequence_length:
             raise InputError(
                 f"burn_in ({self.burn_in}) is part of sequence_length ({self.sequence_length}), and leaves no step to "

@@ -80,6 +80,8 @@ def _unread(agent: Agent, spec: Spec) -> Reasons:
             yield "normalize_observations", "this environment's observations are not of a kind that is standardized"
         if ignores_rate(agent.optimizer):
             yield "learning_rate", "the optimizer does not use the rate that it is called with"
+    if type(agent) is DQN and not agent.memory:
+        yield from ((name, "it is for an agent with memory") for name in ("sequence_length", "burn_in"))
     if type(agent) is DQN and not (agent.memory and isinstance(agent.replay, PrioritizedReplay)):
         yield "priority_mix", "it needs a memory and prioritized replay"
     if isinstance(agent, PQN) and agent.rollout_steps == 1:

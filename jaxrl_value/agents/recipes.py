@@ -41,9 +41,8 @@ PARTS: dict[str, dict[str, Any]] = {
     "quantile": {"value": Quantile()},
     "implicit": {"value": Implicit()},
     "munchausen": {"backup": Munchausen()},
-    "rescaled": {"value": Rescaled()},
     "gru": {"memory": GRU()},
-    "lstm": {"memory": LSTM()},
+    "r2d2": {"memory": LSTM(), "value": Rescaled(), "replay": PrioritizedReplay(alpha=0.9, beta=0.6)},
 }
 RAINBOW = "double", "dueling", "prioritized", "n_step", "c51", "noisy"
 
@@ -73,7 +72,7 @@ RECIPES: dict[str, Recipe] = {
     "munchausen_dqn": Recipe(DQN, ("munchausen",)),
     "rainbow": Recipe(DQN, RAINBOW),
     **{f"rainbow_no_{off}": Recipe(DQN, tuple(x for x in RAINBOW if x != off), section="rainbow") for off in RAINBOW},
-    "r2d2": Recipe(DQN, ("double", "dueling", "prioritized", "n_step", "rescaled", "lstm")),
+    "r2d2": Recipe(DQN, ("double", "dueling", "n_step", "r2d2")),
     "bootstrapped_dqn": Recipe(BootstrappedDQN),
     "pqn": Recipe(PQN),
     "pqn_rnn": Recipe(PQN, ("gru",)),
@@ -156,8 +155,9 @@ def from_presets(presets: dict[str, Any], recipe: Recipe, env_name: str, spec: S
     agent = agent.replace(**{f.name: f.default for f in dataclasses.fields(base) if f.name in recipe.fields})
     for part in parts:
         agent = with_fields(agent, PARTS[part])
+    has_memory = bool(fields.get("memory", getattr(agent, "memory", None)))
     for table in _tables(presets, env_name, spec, fields.get("network")):
-        for section in _sections(agent, recipe, bool(fields.get("memory", getattr(agent, "memory", None)))):
+        for section in _sections(agent, recipe, has_memory, table is presets["any"]):
             settings = table.get(section, {})
             agent = with_fields(agent, {k: parse(v) if isinstance(v, str) else v for k, v in settings.items()})
     return _fit(agent, with_fields(agent, fields), fields, spec)
@@ -167,14 +167,17 @@ def _is_required(field: dataclasses.Field[Any]) -> bool:
     return field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
 
 
-def _sections(agent: Agent, recipe: Recipe, has_memory: bool) -> list[str]:
+def _sections(agent: Agent, recipe: Recipe, has_memory: bool, is_general: bool) -> list[str]:
     """Those of presets.toml that apply, the most general first. A memory needs other sizes, so it has its own."""
     if not isinstance(agent, DQN | PQN):
         return ["tabular", recipe.section] * isinstance(agent, Tabular)
-    if has_memory:
-        return ["deep", "r2d2" if isinstance(agent, DQN) else "pqn_rnn"]
-    parts = ["dqn", *recipe.parts, *["scalar"] * isinstance(agent.value, Scalar)] if isinstance(agent, DQN) else ["pqn"]
-    return list(dict.fromkeys(["deep", *parts, recipe.section]))
+    family, recurrent = ("dqn", "r2d2") if isinstance(agent, DQN) else ("pqn", "pqn_rnn")
+    parts = [*recipe.parts, *["scalar"] * (family == "dqn" and isinstance(agent.value, Scalar))]
+    return (
+        ["deep", *parts * is_general, recurrent]
+        if has_memory
+        else list(dict.fromkeys(["deep", family, *parts, recipe.section]))
+    )
 
 
 @functools.cache
@@ -231,9 +234,7 @@ def _fit(preset: Agent, agent: Any, given: dict[str, Any], spec: Spec) -> Agent:
         rounds = min(preset.total_steps // preset.num_envs, 10_000)
         bend("num_envs", min(agent.num_envs, max(steps // rounds, 8)))
         needed = max(agent.batch_size, 4 * agent.num_envs * agent.window)
-        if not agent.memory:
-            bend("sequence_length", DQN.sequence_length)
-        bend("burn_in", min(preset.burn_in, agent.sequence_length // 2) if agent.memory else 0)
+        bend("burn_in", min(preset.burn_in, agent.sequence_length // 2))
         if is_known(agent.target_rate) and agent.target_rate < preset.target_rate:
             bend("target_period", 1)  # a rate alone means Polyak averaging after every update
         bend("warmup_steps", min(preset.warmup_steps, steps // 5))

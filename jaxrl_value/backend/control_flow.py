@@ -5,6 +5,7 @@ That takes as long as twenty small kernels, so there the forms below avoid both 
 """
 
 import contextvars
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 from jaxrl_value.backend.devices import is_plain, tuned_for_accelerator
 
@@ -108,18 +110,21 @@ def _if_active(active: jax.Array, new: T, old: T, changes: list[Any]) -> T:
     guarded: dict[tuple[int, int], jax.Array] = {}
     for before, after, change in changes:
         if changed.intersection(keys := list(zip(map(id, before), map(id, after), strict=True))):
-            guarded.update(zip(keys, jax.tree.leaves(change(active)), strict=True))
+            guarded.update(zip(keys, change(active), strict=True))
     return jax.tree.map(
         lambda a, b: guarded[key] if (key := (id(b), id(a))) in guarded else select(active, a, b), new, old
     )
 
 
-def in_place(change: Callable[[Any], T], value: T) -> T:
-    """`change(True)`, a small change to the large `value`. `change(False)` must equal `value`, for `repeat` to use."""
-    changed = change(True)
-    if (changes := _CHANGES.get()) is not None:
-        changes.append((jax.tree.leaves(value), jax.tree.leaves(changed), change))
-    return changed
+def in_place(change: Callable[[T, Any], T], value: T) -> T:
+    """`change(value, True)`, a small change to a large value. `repeat` calls it with False for no change at all."""
+    if (changes := _CHANGES.get()) is None:
+        return change(value, True)
+    traced, like = jax.make_jaxpr(change, return_shape=True)(value, True)  # now, as what it closes over may be rebound
+    before = jax.tree.leaves(value)
+    after = (redo := functools.partial(jaxpr_as_fun(traced), *before))(np.True_)
+    changes.append((before, after, redo))
+    return jax.tree.unflatten(jax.tree.structure(like), after)
 
 
 def _is_worth_fixing(count: Any) -> bool:
@@ -164,11 +169,11 @@ def when(condition: jax.Array, change: Callable[[T], T], value: T) -> T:
     def once(i: jax.Array, active: jax.Array, old: T) -> T:
         return jax.lax.cond(i == 0, lambda: select(active, change(old), old), lambda: old)
 
-    return in_place(lambda active: _turns(jnp.logical_and(condition, active), once, value), value)
+    return in_place(lambda old, active: _turns(jnp.logical_and(condition, active), once, old), value)
 
 
 def refresh(condition: jax.Array, change: Callable[[T], T], value: T) -> T:
     """`when`, for a change so light that an accelerator makes it in any case."""
     if tuned_for_accelerator():
-        return in_place(lambda active: select(jnp.logical_and(condition, active), change(value), value), value)
+        return in_place(lambda old, active: select(jnp.logical_and(condition, active), change(old), old), value)
     return when(condition, change, value)

@@ -105,7 +105,7 @@ class NetworkPolicy(LearnedPolicy, eq=False):
             )
         fixed, hidden = jax.lax.stop_gradient(self), steps.carry.hidden
         if steps.burn_in is not None:
-            obs, carry = steps.burn_in
+            obs, carry = jax.lax.stop_gradient(steps.burn_in)
             hidden = jax.tree.map(lambda x: x[-1], fixed._unroll(carry, obs)[1])
         features, hiddens = self._unroll(steps.carry._replace(hidden=hidden), steps.obs)
         if steps.last is None or steps.cut is None or steps.successor is None:

@@ -3,15 +3,16 @@
 import dataclasses
 import inspect
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import flax.linen as nn
 from flax import struct
 
+T = TypeVar("T")
 _ARGS = re.compile(r"(?ms)^Args:\n(.*?)(?=\n\n|\Z)")
 
 
-def static(default: Any) -> Any:
+def static(default: T) -> T:
     """Declares a field that changes a shape or the program. Any other is traced, and sweeps without recompiling.
 
     Args:

@@ -218,7 +218,7 @@ class PrioritizedReplay(UniformReplay):
         priority = jnp.maximum(jnp.abs(priority), 1e-6).astype(jnp.float32)
         weight = jnp.exp(self.alpha * jnp.log(priority))
 
-        def write(active: jax.Array | bool) -> sum_tree.Tree:
+        def write(tree: sum_tree.Tree, active: jax.Array | bool) -> sum_tree.Tree:
             return sum_tree.put(
                 tree, index, weight if active is True else jnp.where(active, weight, sum_tree.get(tree, index))
             )

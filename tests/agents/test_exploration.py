@@ -56,7 +56,7 @@ def test_ez_greedy_reaches_the_end_of_a_chain_that_epsilon_greedy_does_not():
 
 
 ENSEMBLE = jv.BootstrappedDQN(
-    network=jv.MLP((8,)), members=3, num_envs=64, warmup_steps=0, replay=jv.UniformReplay(640)
+    network=jv.MLP((8,)), members=6, num_envs=64, warmup_steps=0, replay=jv.UniformReplay(640)
 )
 
 
@@ -76,12 +76,12 @@ def test_members_learn_from_their_own_share_and_priors_stay():
     assert jax.tree.all(jax.tree.map(np.array_equal, state.prior, before.agent.prior))
 
     def moved():
-        batch = agent.sample(state, KEY)._replace(extras={"bootstrap_mask": jnp.tile(jnp.arange(3) != 1, (32, 1))})
+        batch = agent.sample(state, KEY)._replace(extras={"bootstrap_mask": jnp.tile(jnp.arange(6) != 1, (32, 1))})
         after = agent.learn(before.agent, KEY, batch)[0]
         old, new = (x.learner.params["params"]["actions_0"]["kernel"] for x in (before.agent, after))
         return (old != new).any((1, 2))
 
-    assert jax.jit(moved)().tolist() == [True, False, True]
+    assert jax.jit(moved)().tolist() == [True, False, True, True, True, True]
 
 
 def test_priors_solve_a_deep_sea_and_the_policy_reloads(tmp_path):

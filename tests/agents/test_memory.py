@@ -178,7 +178,7 @@ def test_a_cell_that_ignores_its_state_gives_the_plain_targets():
     assert_allclose(*(agent.targets(run(agent, env, 9)[0].agent) for agent in agents), atol=1e-6)
 
     agent = jv.DQN(**fields, **REPLAYING, memory=Forgetful(), backup=jv.Munchausen())
-    plain = agent.replace(memory=None, sequence_length=16)
+    plain = agent.replace(memory=None)
     state = run(agent, env, 20)[0].agent
     batch = jax.jit(agent.sample)(state, KEY)
     errors = [jax.jit(x.loss)(state.learner.params, state, KEY, batch)[1].priority for x in (agent, plain)]
@@ -190,7 +190,9 @@ def test_a_sequences_priority_mixes_its_largest_and_mean_error():
     agent = jv.DQN(**COUNTER | {"num_envs": 1}, **fields, learning_rate=0.0, priority_mix=0.75)
     state = run(agent, clock_world(ends=True), agent.window)[0].agent  # one sequence, and one update
     errors = jax.jit(lambda: agent.loss(state.learner.params, state, KEY, agent.sample(state, KEY))[1].priority)()
-    assert state.ring.priorities.tree[0].sum() == pytest.approx(0.75 * errors.max() + 0.25 * errors.mean(), rel=1e-4)
+    assert state.ring.priorities.tree[0].sum() == pytest.approx(
+        float(0.75 * errors.max() + 0.25 * errors.mean()), rel=1e-4
+    )
 
 
 def test_the_ring_does_not_grow_with_the_sequences():

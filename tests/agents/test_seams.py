@@ -136,7 +136,7 @@ def test_a_reset_reaches_the_float32_copy_of_narrow_weights():
         ]
 
     before, after, copy = jax.jit(weights)()
-    assert (before != after).any() and (copy == after).all()
+    assert (before != after).any() and (copy.astype(after.dtype) == after).all()
 
 
 def test_offline_cql_beats_dqn_where_that_overestimates():
