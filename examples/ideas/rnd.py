@@ -2,7 +2,6 @@
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 
 import jaxrl_value as jv
 
@@ -11,24 +10,25 @@ NETWORK = nn.Sequential([jv.MLP((64,)), nn.Dense(16)])
 
 @jv.register
 class RND(jv.Addition):
-    scale: float = 1.0
+    scale: float = 0.01
 
     def init(self, context, inputs, features):
-        return tuple(NETWORK.init(key, inputs) for key in jax.random.split(context.key))  # trained, and fixed
+        predictor, target = (NETWORK.init(key, inputs) for key in jax.random.split(context.key))
+        return predictor, {"target": target, "usual": 1.0}  # the weights that are trained, and the state
 
     def novelty(self, context, obs):
-        inputs = context.inputs(obs)
-        return jnp.square(NETWORK.apply(context.params, inputs) - NETWORK.apply(context.state, inputs)).sum(-1)
+        predicted, wanted = (NETWORK.apply(x, context.inputs(obs)) for x in (context.params, context.state["target"]))
+        return ((predicted - wanted) ** 2).mean(-1)
 
     def observe(self, context, step):
-        return context.state, step._replace(reward=step.reward + self.scale * self.novelty(context, step.next_obs))
+        novelty = self.novelty(context, step.next_obs)
+        usual = 0.99 * context.state["usual"] + 0.01 * novelty.mean() + 1e-6
+        return context.state | {"usual": usual}, step._replace(reward=step.reward + self.scale * novelty / usual)
 
     def loss(self, context, batch, outputs):
-        error = self.novelty(context, batch.obs).mean()
-        return error, {"novelty": error}
+        return (error := self.novelty(context, batch.obs).mean()), {"novelty": error}
 
 
 if __name__ == "__main__":
-    env = jv.make_env("MountainCar-v0")
-    agent = jv.make_agent("pqn", env, additions=[RND()], epsilon=0.05)
-    print(jv.train(agent, env, seeds=4, grid={"additions.RND.scale": [0, 1]}).summary())
+    env = jv.make_env("DeepSea-bsuite", size=14)
+    print(jv.train(jv.make_agent("pqn", env, additions=[RND()]), env, 4, {"additions.RND.scale": [0, 0.01]}).summary())

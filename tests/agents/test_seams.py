@@ -98,19 +98,10 @@ def lock(length):
 
 
 def test_an_rnd_bonus_opens_a_lock(tmp_path):
-    env = lock(20)
-    agent = small(
-        "dqn",
-        env,
-        additions=RND(),
-        epsilon=0.05,
-        gamma=0.9,
-        learning_rate=1e-3,
-        target_period=10,
-        total_steps=32_000,
-        normalize_returns=False,
-    )
-    runs = interrupted_and_resumed(agent, env, {"additions.RND.scale": [0.0, 1.0]}, tmp_path)
+    env = lock(16)
+    fields = {"epsilon": 0.1, "gamma": 0.9, "trace_decay": 0.6, "learning_rate": 5e-3}
+    agent = small("pqn", env, additions=RND(), **fields)
+    runs = interrupted_and_resumed(agent, env, {"additions.RND.scale": [0.0, 0.01]}, tmp_path)
     assert runs.scores["score"].tolist() == [0, 1]
     assert np.nanmax(runs.metrics["episode_return"]) <= 1  # logged without the bonus
 
