@@ -12,13 +12,45 @@ from jaxrl_value.agents.recipes import RECIPES
 from jaxrl_value.reports.statistics import iqm_interval
 
 FIRST_SEED, EPISODES = 1000, 100
-DEEP = [name for name, (kind, *_) in RECIPES.items() if kind in (jv.DQN, jv.PQN) and "_no_" not in name]
+RECURRENT = "pqn_rnn", "r2d2"
+DEEP = [
+    name for name, x in RECIPES.items() if x.kind in (jv.DQN, jv.PQN) and "_no_" not in name and name not in RECURRENT
+]
 
-# For each environment: its seeds, and the IQM that each agent must reach.
-TARGETS: dict[str, tuple[int, dict[str, float]]] = {
+
+def cartpole_without_velocities() -> jv.Env:
+    import gymnax
+
+    task, params = gymnax.make("CartPole-v1")
+
+    def reset(key):
+        obs, state = task.reset_env(key, params)
+        return obs[::2], state
+
+    def step(key, state, action):
+        obs, state, reward, terminated, _ = task.step_env(key, state, action, params)
+        return obs[::2], state, reward, terminated
+
+    return jv.make_env((reset, step), num_actions=2, max_steps=500)
+
+
+# Tasks that no id names.
+TASKS = {
+    "CartPole-positions": cartpole_without_velocities,
+    "MemoryChain-10": lambda: jv.make_env("MemoryChain-bsuite", memory_length=10),
+    "MemoryChain-30": lambda: jv.make_env("MemoryChain-bsuite", memory_length=30),
+    "DeepSea-20": lambda: jv.make_env("DeepSea-bsuite", size=20),
+}
+
+# For each environment: its seeds, and the IQM that each agent must reach. None marks a control, which lacks the part.
+TARGETS: dict[str, tuple[int, dict[str, float | None]]] = {
     "CartPole-v1": (16, dict.fromkeys(DEEP, 475)),
     "Acrobot-v1": (16, {"dqn": -85, "rainbow": -75, "pqn": -85}),
     "MountainCar-v0": (16, {"dqn": -105, "rainbow": -120}),
+    "CartPole-positions": (8, {"pqn_rnn": 450, "r2d2": 450, "pqn": None, "dqn": None}),
+    "MemoryChain-10": (8, {"r2d2": 1, "dqn": None}),
+    "MemoryChain-30": (8, {"pqn_rnn": 1, "pqn": None}),
+    "DeepSea-20": (8, {"bootstrapped_dqn": 0.98, "dqn": None}),
     "Asterix-MinAtar": (4, {"pqn": 71}),
     "Breakout-MinAtar": (4, {"pqn": 28}),
     "Freeway-MinAtar": (4, {"pqn": 58}),
@@ -27,13 +59,15 @@ TARGETS: dict[str, tuple[int, dict[str, float]]] = {
 
 
 def row(env_id: str, name: str, out: Path | None) -> str:
-    env, (seeds, targets) = jv.make_env(env_id), TARGETS[env_id]
+    env, (seeds, targets) = TASKS[env_id]() if env_id in TASKS else jv.make_env(env_id), TARGETS[env_id]
     agent, began = jv.make_agent(name, env), time.monotonic()
     runs = jv.train(agent, env, range(FIRST_SEED, FIRST_SEED + seeds), out=out and out / f"{name}-{env_id}")
     seconds = time.monotonic() - began
-    iqm, low, high = iqm_interval(runs.evaluate(EPISODES, seed=1).mean(1))
-    verdict = f"{targets[name]:g}, {'met' if iqm >= targets[name] else 'MISSED'}" if name in targets else "none"
-    figures = f"{agent.total_steps:,.0f} | {iqm:.1f} [{low:.1f}, {high:.1f}] | {verdict} | {runs.diverged.sum()}"
+    iqm, low, high = iqm_interval(scores := runs.evaluate(EPISODES, seed=1).mean(1))
+    target, digits = targets.get(name), 1 + (abs(iqm) < 10)
+    verdict = "none" if target is None else f"{target:g}, {'met' if iqm >= target else 'MISSED'}"
+    verdict += f"; by {(scores >= target).sum()} seeds" if target and env_id in TASKS else ""
+    figures = f"{agent.total_steps:,.0f} | {iqm:.{digits}f} [{low:.{digits}f}, {high:.{digits}f}] | {verdict} | {runs.diverged.sum()}"
     return f"| {env_id} | `{name}` | {seeds} | {figures} | {seconds:.0f} s |"
 
 

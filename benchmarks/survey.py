@@ -69,10 +69,13 @@ def cases(section: str) -> Iterator[Case]:
     dqn = jv.DQN(network=jv.MLP((64, 64)), batch_size=64, num_envs=8)
     if section == "agents":
         for name, (kind, *_) in RECIPES.items():
-            env, sizes = (
-                (pole, {"batch_size": 64} if kind is jv.DQN else {}) if kind in (jv.DQN, jv.PQN) else (lake, {})
-            )
-            if "_no_" not in name:
+            env = lake if issubclass(kind, jv.Tabular) else pole
+            sizes = {"batch_size": 64} if kind is jv.DQN else {}
+            if "_no_" not in name and name not in (
+                "r2d2",
+                "pqn_rnn",
+                "bootstrapped_dqn",
+            ):  # `floor` knows plain networks
                 yield name, jv.make_agent(name, env, **sizes), env, 2
     if section == "sizes":
         for seeds in 1, 3, 1000:

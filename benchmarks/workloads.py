@@ -82,6 +82,16 @@ PQN = DEEP | {
     "episodes": 8,
     "total_steps": 4 * 4096,
 }
+RECURRENT = {
+    "env": "CartPole-v1",
+    "width": 128,
+    "num_envs": 32,
+    "rollout_steps": 64,
+    "minibatches": 4,
+    "trace_decay": 0.95,
+    "learning_rate": 3e-3,
+    "total_steps": 24 * 2048,
+}
 PONG = {"env": "ALE/Pong-v5", "hidden": None, "batch_size": 32, "learning_rate": 1e-4, "episodes": 0}
 EXACT = {"gamma": 0.99, "tol": 1e-3}
 
@@ -141,6 +151,14 @@ WORKLOADS = {
         repeats=2,
         quick=True,
         gpu={"seeds": 16, "total_steps": 100 * 4096},
+    ),
+    "pqn-rnn": Workload(
+        "pqn_rnn",
+        PQN | RECURRENT,
+        ("plain",),
+        {"0.10": Target(1.5, 3)},
+        learned=30,
+        gpu={"seeds": 256},
     ),
     "time-to-solve": Workload(  # each side picks its own algorithm and settings; `--external` brings the others
         "time_to_solve",

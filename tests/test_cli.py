@@ -132,8 +132,10 @@ def test_help_needs_no_jax():
     assert not {"jax", "numpy"} & {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
 
 
-def test_a_repeated_command_compiles_nothing(tmp_path):
+def test_a_repeated_command_compiles_nothing(tmp_path, monkeypatch):
     command, env = ("-m", "jaxrl_value", "train", "sarsa", "FrozenLake-v1", "--json"), {"XDG_CACHE_HOME": str(tmp_path)}
+    for name in "JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS":
+        monkeypatch.delenv(name)
     first, cached = python(*command, env=env), set(tmp_path.rglob("*"))
     assert json.loads(first.stdout) == json.loads(python(*command, env=env).stdout)
     assert any("advance" in path.name for path in cached) and set(tmp_path.rglob("*")) == cached

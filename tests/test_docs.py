@@ -46,7 +46,7 @@ def test_the_docs_commands_parse():
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
     commands = [shlex.split(line.split("jaxrl-value ")[-1], comments=True) for line in lines if "jaxrl-value " in line]
     assert len(commands) > 10
-    for name, *arguments in commands:
+    for name, *arguments in (words[2:] if words[0] == "--import" else words for words in commands):
         get_command(app).commands[name].make_context(name, arguments)
 
 

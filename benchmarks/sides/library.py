@@ -37,14 +37,18 @@ def dqn(s: Settings) -> Trial:
     return _training(s, agent, jv.make_env(s.env), s.warmup_steps + 8 * s.num_envs)
 
 
-def pqn(s: Settings) -> Trial:
+def pqn(s: Settings, **layers: Any) -> Trial:
     agent = jv.PQN(
-        network=jv.ConvNet(),
+        **layers or {"network": jv.ConvNet()},
         optimizer=optax.radam,
         epsilon=_epsilon(s),
         **_fields(s, "rollout_steps", "minibatches", "epochs", "trace_decay", "max_grad_norm"),
     )
     return _training(s, agent, jv.make_env(s.env), s.num_envs * s.rollout_steps)
+
+
+def pqn_rnn(s: Settings) -> Trial:
+    return pqn(s, network=jv.MLP((s.width,), layer_norm=True), memory=jv.GRU(s.width))
 
 
 def time_to_solve(s: Settings) -> Trial:
@@ -108,4 +112,13 @@ def _training(s: Settings, agent: Any, env: Any, warm_up_steps: int) -> Trial:
 
 
 if __name__ == "__main__":
-    serve(PACKAGES, tabular=tabular, dqn=dqn, pqn=pqn, time_to_solve=time_to_solve, solve=solve, replay=replay)
+    serve(
+        PACKAGES,
+        tabular=tabular,
+        dqn=dqn,
+        pqn=pqn,
+        pqn_rnn=pqn_rnn,
+        time_to_solve=time_to_solve,
+        solve=solve,
+        replay=replay,
+    )

@@ -171,13 +171,14 @@ class DeepAgent(Agent, kw_only=True):
     def _observe(self, state: Any, key: jax.Array, transition: Transition) -> tuple[Any, Transition]:
         """Take a step in, and give it as it is learned from."""
         t = state.spec.guard(transition)
-        t = t._replace(reward=jnp.asarray(t.reward, jnp.float32), extras=dict(t.extras or {}))
+        t = t._replace(reward=jnp.asarray(t.reward, jnp.float32))
         remembered = {MEMORY: (state.carry[MEMORY], t.reward)} if self.memory else {}
         state, t = self.advance(state, key, t), t._replace(reward=self._clipped(t.reward))
         inputs = state.inputs and state.inputs.observe(t.obs, self.num_envs / self._observed(state))
         state = state.replace(inputs=inputs)
         for addition in self.additions:
-            own, t = addition.observe(self._context(addition, state, key), jax.tree.map(jnp.asarray, t))
+            t = jax.tree.map(jnp.asarray, t._replace(extras=t.extras or {}))
+            own, t = addition.observe(self._context(addition, state, key), t)
             if jnp.shape(t.reward) != jnp.shape(t.action):
                 raise InputError(f"{type(addition).__name__} gave rewards of shape {jnp.shape(t.reward)}, not [envs].")
             state = state.replace(learner=_with_state(state.learner, addition, own))

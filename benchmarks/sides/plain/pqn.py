@@ -22,16 +22,20 @@ class Network(nn.Module):
         return nn.Dense(self.num_actions)(x)
 
 
-def pqn(s: Settings) -> Trial:
-    envs, epsilon = Envs(s.env, s.num_envs), epsilon_schedule(s)
-    network = Network(envs.num_actions)
-    size = s.num_envs * s.rollout_steps
-
-    def lambda_return(later: tuple, now: tuple[Step, jax.Array]) -> tuple[tuple, jax.Array]:
+def lambda_returns(s: Settings, steps: Step, values: jax.Array, last: jax.Array) -> jax.Array:
+    def back(later: tuple, now: tuple[Step, jax.Array]) -> tuple[tuple, jax.Array]:
         (next_return, next_value), (step, value) = later, now
         mixed = s.trace_decay * next_return + (1 - s.trace_decay) * next_value
         target = step.reward + s.gamma * ~(step.terminated | step.truncated) * mixed
         return (target, value), target
+
+    return jax.lax.scan(back, (last, last), (steps, values), reverse=True)[1]
+
+
+def pqn(s: Settings) -> Trial:
+    envs, epsilon = Envs(s.env, s.num_envs), epsilon_schedule(s)
+    network = Network(envs.num_actions)
+    size = s.num_envs * s.rollout_steps
 
     def loss(params: Any, obs: jax.Array, action: jax.Array, target: jax.Array) -> jax.Array:
         return optax.l2_loss(chosen(network.apply(params, obs), action), target).mean()
@@ -47,7 +51,7 @@ def pqn(s: Settings) -> Trial:
 
         (obs, state), (steps, values) = jax.lax.scan(act, (obs, state), jax.random.split(act_key, s.rollout_steps))
         last = network.apply(learner.params, obs).max(-1)
-        targets = jax.lax.scan(lambda_return, (last, last), (steps, values), reverse=True)[1]
+        targets = lambda_returns(s, steps, values, last)
         data = [x.reshape(size, *x.shape[2:]) for x in (steps.obs, steps.action, targets)]
 
         def learn(learner: TrainState, index: jax.Array) -> tuple[TrainState, None]:
