@@ -67,7 +67,8 @@ def row(env_id: str, name: str, out: Path | None) -> str:
     target, digits = targets.get(name), 1 + (abs(iqm) < 10)
     verdict = "none" if target is None else f"{target:g}, {'met' if iqm >= target else 'MISSED'}"
     verdict += f"; by {(scores >= target).sum()} seeds" if target and env_id in TASKS else ""
-    figures = f"{agent.total_steps:,.0f} | {iqm:.{digits}f} [{low:.{digits}f}, {high:.{digits}f}] | {verdict} | {runs.diverged.sum()}"
+    interval = f"{iqm:.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]"
+    figures = f"{agent.total_steps:,.0f} | {interval} | {verdict} | {runs.diverged.sum()}"
     return f"| {env_id} | `{name}` | {seeds} | {figures} | {seconds:.0f} s |"
 
 

@@ -40,3 +40,9 @@ def _is_accepted(option: tuple[str, Any]) -> bool:
     except jax.errors.JaxRuntimeError:
         return False
     return True
+
+
+@functools.lru_cache(maxsize=64)
+def scratch_bytes(program: jax.stages.Compiled) -> int:
+    """The memory that a call needs beside its arguments and results. XLA works it out anew each time it is asked."""
+    return int(getattr(program.memory_analysis(), "temp_size_in_bytes", 0))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_value.agents.base import Agent
+from jaxrl_value.backend.compiler import scratch_bytes
 from jaxrl_value.backend.control_flow import fixed_counts, select
 from jaxrl_value.backend.devices import Mode
 from jaxrl_value.backend.layout import Layout, Numbers
@@ -87,7 +88,7 @@ class Program:
             layout.compiled(_finish, numbers, placed),
         )
         self._advance, self._start, self._finish = (job.result() for job in jobs)
-        self.scratch_bytes = getattr(self._advance.memory_analysis(), "temp_size_in_bytes", 0)
+        self.scratch_bytes = scratch_bytes(self._advance)
 
     def start(self, numbers: Numbers, seeds: Sequence[int]) -> core.TrainState:
         return self._start(numbers, self.layout.place(np.array(seeds, np.uint32)))
