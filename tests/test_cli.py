@@ -26,9 +26,9 @@ def run(capsys, monkeypatch):
     return command
 
 
-def test_the_main_job_solves_cartpole(run):
-    status, out, _ = run("train dqn CartPole-v1 --seeds 8 --json")
-    (row,) = json.loads(out)["summary"]
+def test_the_main_job_solves_cartpole():
+    result = python("-m", "jaxrl_value", "train", "dqn", "CartPole-v1", "--seeds", 8, "--json", env={"XLA_FLAGS": ""})
+    status, (row,) = result.returncode, json.loads(result.stdout)["summary"]
     assert status == 0 and row["iqm"] >= 475 and row["diverged"] == 0 and len(row["scores"]) == 8
 
 

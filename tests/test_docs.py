@@ -1,41 +1,49 @@
 """The docs' code and the examples run, at small sizes."""
 
 import re
+import runpy
 import shlex
+import sys
 
 import pytest
 
 import jaxrl_value as jv
-from tests.support import ROOT, python
+from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Every run of a page is cut to two seeds and a few thousand steps.
-SHRINK = """
-import jaxrl_value as jv
-train = jv.train
-def short(agent, env, seeds=1, grid=None, **options):
+
+
+@pytest.fixture
+def output_of(tmp_path, monkeypatch, capsys):
+    """Runs a script as the main program, but in this process, which has imported and compiled much of what it needs."""
+
+    def run(script, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", list(map(str, (script, *arguments))))
+        runpy.run_path(str(script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def short(agent, env, seeds=1, grid=None, train=jv.train, **options):
+    """Every run of a page is cut to two seeds and a few thousand steps."""
     steps = min(agent.total_steps, max(6_000, 2 * agent.cycle * agent.num_envs))
     return train(agent.replace(total_steps=steps), env, min(seeds, 2), grid, **options)
-jv.train = short
-"""
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-def output_of(*arguments, cwd):
-    result = python(*arguments, cwd=cwd, env={"PYTHONUTF8": "1"})
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
 RUN_HERE = [page for page in PAGES if blocks(page, "python") and page.name != "third_party.md"]  # see tests/envs
 
 
 @pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
-def test_a_pages_code_runs(page, tmp_path):
-    output_of("-c", "\n".join([SHRINK, *blocks(page, "python")]), cwd=tmp_path)
+def test_a_pages_code_runs(page, tmp_path, monkeypatch, output_of):
+    monkeypatch.setattr(jv, "train", short)
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), "utf-8")
+    output_of("page.py")
 
 
 def test_the_docs_commands_parse():
@@ -70,11 +78,11 @@ def test_links_lead_somewhere_and_every_public_name_is_documented():
         ("ablation.py --seeds 2 --steps 800 --envs CartPole-v1 --parts c51", "rainbow_no_c51"),
     ],
 )
-def test_an_example(script, expected, tmp_path):
+def test_an_example(script, expected, output_of):
     name, *arguments = script.split()
-    assert re.search(expected, output_of(ROOT / "examples" / name, *arguments, cwd=tmp_path))
+    assert re.search(expected, output_of(ROOT / "examples" / name, *arguments))
 
 
-def test_the_tensorboard_example(tmp_path):
-    output_of(ROOT / "examples" / "tensorboard_log.py", tmp_path, cwd=tmp_path)
+def test_the_tensorboard_example(tmp_path, output_of):
+    output_of(ROOT / "examples" / "tensorboard_log.py", tmp_path)
     assert b"episode_return/run_1" in next(tmp_path.glob("events.*")).read_bytes()

@@ -295,6 +295,8 @@ class DeepAgent(Agent, kw_only=True):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), 0, above=True)
         check_slot("network", self.network, nn.Module, "a flax.linen module such as MLP((64, 64))")
+        if isinstance(self.network, Memory | nn.RNNCellBase):
+            raise InputError("A recurrent layer goes in memory=, and network= is the torso before it.")
         check_slot("memory", self.memory, Memory | None, "GRU(), LSTM(), a flax.linen recurrent cell or None")
         check_slot("head", self.head, Head, "a Head")
         check_slot("value", self.value, Value, "Scalar(), Categorical(), Quantile() or Implicit()")

@@ -86,6 +86,8 @@ def others(value):
         return [not value]
     if isinstance(value, int | float):
         return [type(value)(value / 2), 2 * value]
+    if value is None:
+        return [0.5, jv.GRU(4)]
     if isinstance(value, nn.RNNCellBase):
         return [nn.MGUCell(4)]
     if isinstance(value, tuple) and not value:
@@ -112,7 +114,8 @@ def changed(agent, name):
 def owner(agent, name):
     """The class that has this field, and the field's own name."""
     path, _, last = name.rpartition(".")
-    return type(all_fields(agent)[path] if path else agent), last
+    kind = type(all_fields(agent)[path] if path else agent)
+    return jv.DQN if kind is jv.BootstrappedDQN and hasattr(jv.DQN, last) else kind, last
 
 
 def is_traced(agent, name):
@@ -121,10 +124,10 @@ def is_traced(agent, name):
 
 
 def is_read(agent, name):
-    """Those of sequences are refused without a memory, as an ensemble's memory is. A cell's own are flax's."""
+    """Those of sequences are refused without a memory. A cell's own are flax's."""
     if name in ("sequence_length", "burn_in", "priority_mix"):
         return agent.memory is not None
-    return not name.startswith("memory.cell.") and (name, type(agent)) != ("memory", jv.BootstrappedDQN)
+    return not name.startswith("memory.cell.")
 
 
 def static_fields():
@@ -140,7 +143,7 @@ def static_fields():
 def test_the_cases_hold_every_field_of_every_class():
     held = {owner(agent, name) for agent in AGENTS.values() for name in all_fields(agent) if ".cell." not in name}
     kinds = {*COMPONENTS.values(), *(kind for kind, *_ in RECIPES.values())}
-    assert held == {(kind, name) for kind in kinds for name in fields_of(kind())}
+    assert held == {owner(kind(), name) for kind in kinds for name in fields_of(kind())}
 
 
 @pytest.mark.parametrize("case", LEARNERS)

@@ -88,7 +88,7 @@ def test_a_short_dqn_run_takes_fewer_envs_unless_told(steps, num_envs):
         ("dqn", {"epsilon": -0.1}, "epsilon must be"),
         ("dqn", {"epsilon": jv.Linear(2, 0)}, "epsilon.start"),
         ("dqn", {"learning_rate": float("nan")}, "learning_rate"),
-        ("dqn", {"learning_rate": jv.PerVisit()}, "only the learning rate of a tabular agent"),
+        ("dqn", {"learning_rate": jv.PerVisit()}, "only a tabular agent's learning rate"),
         ("dqn", {"batch_size": 64, "replay": jv.UniformReplay(32), "num_envs": 1}, "exceeds replay.capacity"),
         ("dqn", {"num_envs": 64, "replay.capacity": 32}, "must hold n_step"),
         ("dqn", {"warmup_steps": 10**6}, "warmup_steps"),

@@ -114,7 +114,7 @@ def test_counts_schedules_and_metrics_survive_billions_of_steps(start):
     agent = jv.QLearning(num_envs=1000, total_steps=2**33, epsilon=jv.Linear(1, 0))
     state = jv.init(agent, env, KEY)
     clock = state.agent.clock.replace(steps=Count.of(start), episodes=Count.of(start))
-    state = state.replace(agent=state.agent.replace(clock=clock), tally=state.tally.replace(since=clock))
+    state = state.replace(agent=state.agent.replace(clock=clock), sums=state.sums.replace(since=clock))
     state, metrics = jv.train_step(agent, env, state, 20)
     assert int(state.agent.clock.steps) == start + 20_000
     assert (metrics["episodes"], metrics["episode_length"]) == (4000, 5)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_value as jv
 from jaxrl_value.backend.convolution import Convolutions, by_slices, native
-from jaxrl_value.backend.dense import affine, turned
+from jaxrl_value.backend.dense import affine, feature_axis, turned
 from jaxrl_value.backend.devices import on_cpu
 from jaxrl_value.networks.heads import QNetwork, dueling
 from tests.support import KEY
@@ -40,7 +40,7 @@ def test_our_dense_layer_has_the_usual_values_and_gradients(shape, axis):
 @pytest.mark.parametrize("head", [jv.Head(), jv.Head(dueling=True, noisy=True, hidden=(12,))])
 def test_a_large_batch_gives_what_its_small_parts_give(head, levels):
     torso, obs = jv.MLP((16, 24), layer_norm=True), jax.random.normal(KEY, (64, 4))
-    assert (torso.axis(obs), torso.axis(obs[:8])) == (0 if on_cpu() else 1, 1)
+    assert (feature_axis(64, 4, torso.hidden), feature_axis(8, 4, torso.hidden)) == (0 if on_cpu() else 1, 1)
     network = QNetwork(torso, head, 3, outputs=5 if levels is None else 1)
     params = jax.jit(network.init)(KEY, obs, None, levels)
 
