@@ -55,3 +55,16 @@ def unread(**options):
 def horizon():
     env = jv.make_env("DiscountingChain-bsuite", bins=2, bounds=(-1, 2), max_steps=3)
     return jv.QLearning(total_steps=400), env, None, [0, 1, 2, 3]
+
+
+def plan():
+    return jv.Sarsa(total_steps=400, epsilon=0.5, initial_value=1.0), jv.make_env("FrozenLake-v1"), None, [0, 1, 4]
+
+
+class Subclass(jv.PQN):
+    unread: float = 1.0
+
+
+def rollout():
+    sizes = {"total_steps": 400, "num_envs": 2, "rollout_steps": 4, "minibatches": 2}
+    return Subclass(network=jv.MLP((2,)), learning_rate=0.01, **sizes), jv.make_env("FrozenLake-v1"), None, [0, 1, 4]
