@@ -10,12 +10,13 @@ import numpy as np
 from flax import struct
 
 from jaxrl_value.backend.random import fold_in
-from jaxrl_value.backend.trees import PyTree, size_in_bytes
+from jaxrl_value.backend.trees import PyTree, size_in_bytes, strongly_typed
 from jaxrl_value.errors import InputError, check_count, check_number
 from jaxrl_value.networks.policies import Policy
 from jaxrl_value.parts.counters import Clock
-from jaxrl_value.parts.exploration import EpsilonGreedy, Exploration
+from jaxrl_value.parts.exploration import EpsilonGreedy, Exploration, check_probabilities
 from jaxrl_value.parts.node import Node, static
+from jaxrl_value.parts.precision import kept_like
 from jaxrl_value.parts.schedules import Component, Progress, Scheduled, check_schedule, value_at
 from jaxrl_value.parts.transition import Spec, Transition
 
@@ -101,7 +102,7 @@ class Agent(Component, kw_only=True):
 
     def initial_carry(self, key: jax.Array, spec: Spec) -> dict[str, PyTree]:
         """What the actor carries into its first step. A subclass adds entries."""
-        return {"exploration": self.exploration.init(spec, self.num_envs)}
+        return {"exploration": strongly_typed(self.exploration.init(spec, self.num_envs))}
 
     def next_carry(self, state: Any, key: jax.Array, transition: Transition) -> dict[str, PyTree]:
         """What it carries into the step after `transition`. `state` has counted that step, and not yet learned."""
@@ -113,7 +114,10 @@ class Agent(Component, kw_only=True):
     def advance(self, state: Any, key: jax.Array, transition: Transition) -> Any:
         """Count a step and move the carry on. Every `update` begins with this."""
         state = state.replace(clock=state.clock.tick(transition.done))
-        return state.replace(carry=self.next_carry(state, key, transition))
+        carry = self.next_carry(state, key, transition)
+        return state.replace(
+            carry={name: kept_like(x, state.carry.get(name), f"The carry {name!r}") for name, x in carry.items()}
+        )
 
     def present_epsilon(self, state: Any) -> jax.Array:
         return value_at(self.epsilon, self.progress(state))
@@ -167,6 +171,7 @@ class Agent(Component, kw_only=True):
         check_schedule("epsilon", self.epsilon, 1)
         check_slot("exploration", self.exploration, Exploration, "EpsilonGreedy() or EzGreedy()")
         self.exploration.check()
+        check_probabilities(self.exploration, spec)
         check_count("num_envs", self.num_envs, high=2**24)
         check_number("total_steps", self.total_steps, 1, 2**53)
         if is_known(self.total_steps) and self.total_steps < self.num_envs * self.cycle:

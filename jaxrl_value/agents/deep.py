@@ -1,5 +1,6 @@
 """The one learner under DQN and PQN: a Q-network, its loss, and a step of gradient descent."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -29,10 +30,10 @@ from jaxrl_value.networks.scaling import Moments
 from jaxrl_value.networks.torsos import MLP, Torso
 from jaxrl_value.parts.archive import Foreign
 from jaxrl_value.parts.counters import Clock
-from jaxrl_value.parts.exploration import one_hot, sample_action
+from jaxrl_value.parts.exploration import one_hot, probabilities, sample_action
 from jaxrl_value.parts.losses import weighted_mean
 from jaxrl_value.parts.node import static
-from jaxrl_value.parts.precision import cast_like, widened
+from jaxrl_value.parts.precision import kept_like, widened
 from jaxrl_value.parts.registry import BUILT_IN
 from jaxrl_value.parts.returns import ReturnRange, horizon
 from jaxrl_value.parts.schedules import Linear, Progress, Scheduled, check_schedule
@@ -118,7 +119,7 @@ class DeepAgent(Agent, kw_only=True):
             The next state, and "loss", the metrics and each sample's "priority".
         """
         batch = jax.tree.map(jnp.asarray, batch)
-        checked = state.spec.guard(
+        checked = dataclasses.replace(state.spec, in_range=False).guard(
             Transition(batch.obs, batch.action, batch.reward, batch.next_obs, *[batch.discount == 0] * 2)
         )
         reward, given = self._clipped(checked.reward), state.given + len(batch.action)
@@ -177,10 +178,12 @@ class DeepAgent(Agent, kw_only=True):
         inputs = state.inputs and state.inputs.observe(t.obs, self.num_envs / self._observed(state))
         state = state.replace(inputs=inputs)
         for addition in self.additions:
-            t = jax.tree.map(jnp.asarray, t._replace(extras=t.extras or {}))
-            own, t = addition.observe(self._context(addition, state, key), t)
+            given = jax.tree.map(jnp.asarray, t._replace(extras=t.extras or {}))
+            own, t = addition.observe(self._context(addition, state, key), given)
             if jnp.shape(t.reward) != jnp.shape(t.action):
                 raise InputError(f"{type(addition).__name__} gave rewards of shape {jnp.shape(t.reward)}, not [envs].")
+            if t.obs is not given.obs or t.next_obs is not given.next_obs:
+                raise InputError(f"{type(addition).__name__} changes observations, which acting would not see.")
             state = state.replace(learner=_with_state(state.learner, addition, own))
         if remembered.keys() & (t.extras or {}):
             raise InputError(f"The extra {MEMORY!r} is the agent's own. Give yours another name.")
@@ -194,7 +197,9 @@ class DeepAgent(Agent, kw_only=True):
         if (held := state.carry.get("noise")) is not None:
             noise = key_of(held, held)
         q = self._acting_values(state, obs, noise)
-        return sample_action(choice, self.exploration(state.carry["exploration"], q, self.present_epsilon(state), mask))
+        return sample_action(
+            choice, probabilities(self.exploration, state.carry["exploration"], q, self.present_epsilon(state), mask)
+        )
 
     def _acting_values(self, state: Any, obs: PyTree, noise: jax.Array) -> jax.Array:
         network = self.policy(state)
@@ -380,9 +385,8 @@ class DeepAgent(Agent, kw_only=True):
 
 def _with_state(learner: Learner, addition: Addition, state: PyTree) -> Learner:
     name = type(addition).__name__
-    if jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, learner.additions[name]):
-        raise InputError(f"{name} must return its state first, in the shapes that its init gave it.")
-    return learner.replace(additions=learner.additions | {name: cast_like(state, learner.additions[name])})
+    state = kept_like(state, learner.additions[name], f"{name}'s state, which its methods return first,")
+    return learner.replace(additions=learner.additions | {name: state})
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -17,6 +17,7 @@ from jaxrl_value.errors import InputError, check_count, check_number
 from jaxrl_value.networks.torsos import MLP
 from jaxrl_value.parts.exploration import best_value
 from jaxrl_value.parts.node import fields_of, static
+from jaxrl_value.parts.precision import kept_like
 from jaxrl_value.parts.registry import register
 from jaxrl_value.parts.returns import discount, q_lambda
 from jaxrl_value.parts.schedules import Scheduled
@@ -37,6 +38,12 @@ class Rollout(NamedTuple):
     final_value: jax.Array  # of the successor, at a time limit and at the rollout's end
     extras: PyTree
     rest: tuple[PyTree, Any, Any]  # next_obs, mask and next_mask, if a user's code might read them
+
+
+def _successors(steps: Rollout) -> tuple[jax.Array, jax.Array]:
+    """Each true successor's value, and where the trace is cut."""
+    cut = steps.truncated.at[-1].set(True)
+    return jnp.where(cut, steps.final_value, jnp.roll(steps.value, -1, 0)), cut
 
 
 class PQNState(DeepState):
@@ -72,18 +79,15 @@ class PQN(DeepAgent, kw_only=True):
 
     def targets(self, state: PQNState) -> jax.Array:
         """The Q(λ) targets of a full rollout, [time, envs]."""
-        steps = state.rollout
-        cut = steps.truncated.at[-1].set(True)
-        next_value = jnp.where(cut, steps.final_value, jnp.roll(steps.value, -1, 0))
+        steps, (next_value, cut) = state.rollout, _successors(state.rollout)
         return q_lambda(
             steps.reward / self._unit(state), next_value, steps.terminated, cut, self.gamma, self.trace_decay
         )
 
     def target(self, state: PQNState, key: jax.Array, batch: Batch, next_q: Any) -> Target:
-        """A rollout's batches bring their `targets`. Any other gets one-step Q-learning's."""
-        if (returns := batch.returns) is None:
-            returns = batch.reward / self._unit(state) + batch.discount * best_value(next_q, batch.next_mask)
-        return Target.known(returns, self.value)
+        """r + γv. A rollout's batches bring the v of their Q(λ) `targets`; for any other it is maxₐ Q(s′,a)."""
+        next_value = best_value(next_q, batch.next_mask) if batch.next_value is None else batch.next_value
+        return Target.known(batch.reward / self._unit(state) + batch.discount * next_value, self.value)
 
     def update(self, state: PQNState, key: jax.Array, transition: Transition) -> tuple[PQNState, Info]:
         acted, (state, t) = state, self._observe(state, key, transition)
@@ -97,6 +101,7 @@ class PQN(DeepAgent, kw_only=True):
         final = refresh(
             full | jnp.any(t.truncated), lambda _: value_of(carried_on, t.next_obs, t.next_mask), jnp.zeros_like(value)
         )
+        t = t._replace(extras=kept_like(t.extras, take_rows(state.rollout.extras, jnp.int32(0)), "An extra"))
         rollout = put_row(state.rollout, self._row(t, value, final), state.row)
         state = state.replace(rollout=rollout, row=(state.row + 1) % self.rollout_steps)
         learner, means = at_most_once(
@@ -107,7 +112,8 @@ class PQN(DeepAgent, kw_only=True):
 
     def _fit(self, state: PQNState, key: jax.Array) -> tuple[Learner, Info]:
         shuffle, key = split(key)
-        samples = state.rollout, self.targets(state)
+        (value, cut), later = _successors(state.rollout), jnp.roll(self.targets(state), -1, 0)
+        samples = state.rollout, jnp.where(cut, value, (1 - self.trace_decay) * value + self.trace_decay * later)
         samples, axis = (samples, 1) if self.memory else (flat(samples), 0)
 
         def step(learner: Learner, rows: jax.Array) -> tuple[Learner, Info]:
@@ -121,15 +127,27 @@ class PQN(DeepAgent, kw_only=True):
         learner, metrics = jax.lax.scan(step, state.learner, order.reshape(self.epochs * self.minibatches, -1))
         return learner, jax.tree.map(jnp.mean, metrics)
 
-    def _batch(self, steps: Rollout, returns: jax.Array) -> Batch:
+    def _batch(self, steps: Rollout, next_value: jax.Array) -> Batch:
         sequences = None
         if self.memory:
             carry, others = steps.extras[MEMORY][0], {name: x for name, x in steps.extras.items() if name != MEMORY}
             sequences = Sequences(steps.obs, carry._replace(hidden=jax.tree.map(lambda x: x[0], carry.hidden)))
-            steps, returns = flat((steps._replace(extras=others or None), returns))
-        halves, weight = jnp.full_like(returns, 0.5), discount(steps.terminated, self.gamma)  # half the squared error
+            steps, next_value = flat((steps._replace(extras=others or None), next_value))
+        halves, weight = (
+            jnp.full_like(next_value, 0.5),
+            discount(steps.terminated, self.gamma),
+        )  # half the squared error
         return Batch(
-            steps.obs, steps.action, steps.reward, weight, *steps.rest, halves, None, steps.extras, returns, sequences
+            steps.obs,
+            steps.action,
+            steps.reward,
+            weight,
+            *steps.rest,
+            halves,
+            None,
+            steps.extras,
+            next_value,
+            sequences,
         )
 
     def _row(self, t: Transition, value: jax.Array, final_value: jax.Array) -> Rollout:

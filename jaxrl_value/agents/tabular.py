@@ -15,7 +15,7 @@ from jaxrl_value.backend.trees import PyTree
 from jaxrl_value.errors import InputError, check_number
 from jaxrl_value.networks.policies import Policy, TablePolicy
 from jaxrl_value.parts.counters import Clock
-from jaxrl_value.parts.exploration import best_value, epsilon_greedy, sample_action
+from jaxrl_value.parts.exploration import best_value, epsilon_greedy, probabilities, sample_action
 from jaxrl_value.parts.registry import register
 from jaxrl_value.parts.returns import discount
 from jaxrl_value.parts.schedules import Scheduled, check_schedule, counts_visits, value_at
@@ -117,7 +117,7 @@ class Tabular(Agent, kw_only=True):
         )
 
     def _behaviour(self, state: TableState, q: jax.Array, mask: jax.Array | None, carry: PyTree) -> jax.Array:
-        return self.exploration(carry, self._by_table(q).mean(-2), self.present_epsilon(state), mask)
+        return probabilities(self.exploration, carry, self._by_table(q).mean(-2), self.present_epsilon(state), mask)
 
     def _by_table(self, q: jax.Array) -> jax.Array:
         return q.reshape(len(q), self.tables, -1)

@@ -115,7 +115,7 @@ class Env(Node, kw_only=True):
     @property
     def model(self) -> MDP | None:
         """The finite model that it steps, also where agents do not observe that model's state."""
-        return self.origin and (self.origin.mdp or self.origin.hidden)
+        return (self.origin.mdp or self.origin.hidden) if self.origin else None
 
     def reset(self, key: jax.Array, num_envs: int) -> TimeStep:
         """Start `num_envs` episodes."""

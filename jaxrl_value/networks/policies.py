@@ -75,6 +75,10 @@ class Policy(Node, eq=False):
         if carry is not None:
             if not isinstance(carry, Carry) or carry.last_action.shape != blank.last_action.shape:
                 raise InputError("carry must be None, or what policy.step last gave for a batch of the same shape.")
+            if np.shape(reward) not in ((), blank.last_reward.shape):
+                raise InputError(
+                    f"reward must have the batch's shape, {blank.last_reward.shape}, not {np.shape(reward)}."
+                )
             carry = carry._replace(last_reward=blank.last_reward + jnp.float32(0 if reward is None else reward))
         q, hidden = _recur(self, blank, carry, encoded, as_array(first))
         action, number = self._choose(q, encoded, possible, mask)

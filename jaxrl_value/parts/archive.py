@@ -1,6 +1,7 @@
 """Settings, models and policies as JSON and plain arrays. Reading them back builds only what has been listed."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import json
@@ -138,8 +139,10 @@ def decode(data: Any, arrays: Any = (), own: dict[str, type] = OWN) -> Any:
     if "dict" in data:
         return {name: decode(part, arrays, own) for name, part in data["dict"].items()}
     if data.get("own") in own and data.get("holds"):
-        with contextlib.suppress(TypeError, ValueError):  # the class has other fields now
-            if not has_foreign(fields := decode(data["holds"], arrays, own)):
+        with contextlib.suppress(TypeError, ValueError, KeyError):  # the class has other fields now
+            usual = {field.name: encode(field.default, None, 1) for field in dataclasses.fields(own[data["own"]])}
+            given = {name: x for name, x in data["holds"]["dict"].items() if x != usual[name] or not _is_own(x)}
+            if not has_foreign(fields := decode({"dict": given}, arrays, own)):
                 return own[data["own"]](**fields)
     if "array" in data:
         array = arrays[data["array"]]
@@ -148,6 +151,10 @@ def decode(data: Any, arrays: Any = (), own: dict[str, type] = OWN) -> Any:
     if "float" in data:
         return float(data["float"])
     return next((form.read(data) for tag, form in FORMS.items() if tag in data), None) or Foreign(json.dumps(data))
+
+
+def _is_own(data: Any) -> bool:
+    return isinstance(data, dict) and "own" in data
 
 
 def has_foreign(value: Any) -> bool:

@@ -10,9 +10,10 @@ import numpy as np
 from jaxrl_value.backend.random import uniform
 from jaxrl_value.backend.reductions import choose, largest, thresholds, total
 from jaxrl_value.backend.trees import PyTree
-from jaxrl_value.errors import check_number
-from jaxrl_value.parts.registry import register
+from jaxrl_value.errors import InputError, check_number
+from jaxrl_value.parts.registry import BUILT_IN, register
 from jaxrl_value.parts.schedules import Component
+from jaxrl_value.parts.spaces import is_traced
 from jaxrl_value.parts.transition import Spec, Transition
 
 
@@ -73,7 +74,10 @@ class Exploration(Component):
         return None
 
     def __call__(self, carry: PyTree, q: jax.Array, epsilon: jax.Array, mask: jax.Array | None) -> jax.Array:
-        """Probabilities [envs, actions]. `epsilon` is the present value of the agent's field."""
+        """Probabilities [envs, actions]. `epsilon` is the present value of the agent's field.
+
+        Illegal actions are then left out, and the rest scaled to sum to 1.
+        """
         raise NotImplementedError
 
     def update(self, carry: PyTree, key: jax.Array, transition: Transition, epsilon: jax.Array) -> PyTree:
@@ -130,3 +134,27 @@ class EzGreedy(Exploration):
 
     def check(self) -> None:
         check_number("exploration.mu", self.mu, 1, 10, above=True)
+
+
+def probabilities(
+    exploration: Exploration, carry: PyTree, q: jax.Array, epsilon: jax.Array, mask: jax.Array | None
+) -> jax.Array:
+    """`exploration(...)`. A user's own is kept to the legal actions, and scaled to sum to 1."""
+    weights = exploration(carry, q, epsilon, mask)
+    if type(exploration) in BUILT_IN.values():
+        return weights
+    allowed = epsilon_greedy(q, 1.0, mask)
+    weights = jnp.where(allowed > 0, weights, 0)
+    return jnp.where((whole := total(weights)[..., None]) > 0, weights / whole, allowed)
+
+
+def check_probabilities(exploration: Exploration, spec: Spec) -> None:
+    """Try a user's own on values of the right shape."""
+    if type(exploration) in BUILT_IN.values() or any(
+        map(jnp.ndim, jax.tree.leaves(exploration))
+    ):  # or one for each run
+        return
+    q = jnp.sin(jnp.arange(3.0 * spec.num_actions, dtype=jnp.float32)).reshape(3, -1)
+    weights = exploration(exploration.init(spec, 3), q, jnp.float32(0.5), spec.blank(3).mask)
+    if jnp.shape(weights) != q.shape or not (is_traced(weights) or ((weights >= 0).all() and weights.any(-1).all())):
+        raise InputError(f"{type(exploration).__name__} must give probabilities [envs, actions], not {weights}.")

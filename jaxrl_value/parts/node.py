@@ -35,7 +35,11 @@ class Node(struct.PyTreeNode, eq=False):
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """For `help`: hide that field, and list the inherited arguments too."""
+        """A new default keeps its field static, and needs no annotation. `help` hides the class's own field."""
+        for name, field in getattr(cls, "__dataclass_fields__", {}).items():
+            if name in vars(cls) and not isinstance(default := vars(cls)[name], dataclasses.Field):
+                cls.__annotations__ = {name: field.type} | inspect.get_annotations(cls)
+                setattr(cls, name, default if field.metadata.get("pytree_node", True) else static(default))
         if not TYPE_CHECKING and "_class" not in getattr(cls, "__dataclass_fields__", {}):
             cls.__annotations__ = inspect.get_annotations(cls) | {"_class": Any}
             cls._class = struct.field(pytree_node=False, kw_only=True, repr=False, default=_OWN_CLASS)

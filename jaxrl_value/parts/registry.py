@@ -3,12 +3,17 @@
 import dataclasses
 from typing import TypeVar
 
+import flax.linen as nn
+
 from jaxrl_value.errors import InputError
 
 Kind = TypeVar("Kind", bound=type)
 
 BUILT_IN: dict[str, type] = {}
-OWN: dict[str, type] = {}
+# Other code than the library's: the user's, and flax's recurrent cells.
+OWN: dict[str, type] = {
+    kind.__name__: kind for kind in (nn.GRUCell, nn.LSTMCell, nn.OptimizedLSTMCell, nn.MGUCell, nn.SimpleCell)
+}
 
 
 def register(kind: Kind) -> Kind:

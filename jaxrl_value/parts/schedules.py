@@ -63,7 +63,7 @@ class Schedule(Node):
 class FromFunction(Schedule):
     """A function of `Progress`, or of the number of updates as optax's schedules are."""
 
-    function: Callable[[Any], Any] = static(None)
+    function: Any = static(None)
 
     def __call__(self, progress: Progress) -> jax.Array:
         updates = jnp.asarray(progress.updates, jnp.int32)

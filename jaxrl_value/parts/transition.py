@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_value.backend.trees import PyTree, shapes
+from jaxrl_value.errors import InputError
 from jaxrl_value.parts.images import channel_axes
 from jaxrl_value.parts.returns import discount
 from jaxrl_value.parts.spaces import Discrete, Spaces, is_traced, paths_of
@@ -93,7 +94,7 @@ class Batch(NamedTuple):
         weight: What each loss is multiplied by.
         index: Where in a ring each came from, for `reprioritize`.
         extras: Those of the window's first transition.
-        returns: Targets that were worked out beforehand, as PQN's are.
+        next_value: V(next_obs) in the network's units, if it was worked out beforehand, as for PQN's Q(λ) targets.
         sequences: For a network with memory, the same steps in order; the other fields are then [time × sequences].
 
     Example:
@@ -112,13 +113,16 @@ class Batch(NamedTuple):
     weight: jax.Array
     index: Any  # type: ignore[assignment]
     extras: dict[str, PyTree] | None = None
-    returns: jax.Array | None = None
+    next_value: jax.Array | None = None
     sequences: Sequences | None = None
 
     @classmethod
     def of(cls, steps: Transition, gamma: float | jax.Array) -> "Batch":
         """One-step windows of equal weight, from transitions with one leading axis."""
         t = jax.tree.map(jnp.asarray, steps)
+        if t.action.ndim != 1 or {t.reward.shape, t.terminated.shape} != {t.action.shape}:
+            given = f"{t.action.shape}, {t.reward.shape} and {t.terminated.shape}"
+            raise InputError(f"A batch's action, reward and terminated must each have the shape [batch], not {given}.")
         reward, weight = t.reward.astype(jnp.float32), jnp.ones(t.reward.shape, jnp.float32)
         return cls(
             t.obs,

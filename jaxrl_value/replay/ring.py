@@ -16,6 +16,7 @@ from jaxrl_value.backend.trees import PyTree
 from jaxrl_value.errors import InputError, check_count, check_number
 from jaxrl_value.parts import returns
 from jaxrl_value.parts.node import static
+from jaxrl_value.parts.precision import kept_like
 from jaxrl_value.parts.registry import register
 from jaxrl_value.parts.schedules import Component, Linear, Progress, Scheduled, check_schedule, value_at
 from jaxrl_value.parts.transition import Batch, Spec, Transition
@@ -133,9 +134,10 @@ class UniformReplay(Component):
             raise InputError(
                 f"This ring keeps the extras {kept}, not {sorted(step.extras or ())}. Declare them in Spec.of."
             )
+        extras = kept_like(step.extras or None, jax.tree.map(lambda x: x[0], ring.extras), "An extra")
         frames, at, age = ring.frames.add(step)
         row = Steps(step.action, step.reward, step.terminated, step.truncated, at, age)
-        words, extras = put_row((ring.words, ring.extras), (row.packed(), step.extras or None), ring.cursor)
+        words, extras = put_row((ring.words, ring.extras), (row.packed(), extras), ring.cursor)
         filled = jnp.minimum(ring.filled + 1, rows)
         return ring.replace(words=words, extras=extras, frames=frames, cursor=(ring.cursor + 1) % rows, filled=filled)
 

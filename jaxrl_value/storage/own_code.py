@@ -1,5 +1,6 @@
 """Giving a stored policy back the code that a file cannot hold: a user's network, value or whole policy."""
 
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -52,7 +53,13 @@ def revived(policy: Any, agent: Any, spec: Callable[[], Any]) -> Policy:
     if isinstance(policy, OwnPolicy):
         if not isinstance(known := spec(), Spec):
             raise InputError(f"To rebuild your own {policy.kind}, pass env= as well as agent=.")
-        return policy.rebuilt(jax.eval_shape(lambda: agent.policy(agent.init(jax.random.key(0), known))))
+        like = jax.eval_shape(lambda: agent.policy(agent.init(jax.random.key(0), known)))
+        stored = (json.loads(policy.template) or {}).get("fields", {}).get("network")
+        if stored and (
+            found := difference(stored, encode(getattr(like, "network", None)), ".network", own_fields=True)
+        ):
+            raise InputError(f"This is not the network that was trained: {found}.")
+        return policy.rebuilt(like)
     own: Any = agent
     if isinstance(policy, NetworkPolicy) and isinstance(policy.value, Foreign):  # format 1 kept none of its numbers
         policy = policy.replace(value=jax.tree.map(lambda x: jnp.full(jnp.shape(policy.unit), x), own.value))

@@ -91,3 +91,18 @@ def test_priors_solve_a_deep_sea_and_the_policy_reloads(tmp_path):
     assert runs[0].score == pytest.approx(0.99)
     obs = np.eye(64, dtype=np.float32).reshape(64, 8, 8)
     assert_allclose(jv.load(tmp_path).q_values(obs), runs.q_values(obs))
+
+
+class Weighted(jv.Exploration):
+    weight: float = 0.1
+
+    def __call__(self, carry, q, epsilon, mask):
+        return jnp.full_like(q, self.weight)
+
+
+def test_a_users_exploration_is_kept_legal_and_sums_to_one():
+    mask = jnp.tile(jnp.array([True, True, False, True]), (3_000, 1))
+    actions = acted(jv.QLearning(exploration=Weighted(), num_envs=3_000), 1, mask)[0]
+    assert_allclose(np.bincount(actions[0]) / 3_000, [1 / 3, 1 / 3, 0, 1 / 3], atol=0.03)
+    with pytest.raises(jv.InputError, match="must give probabilities"):
+        jv.QLearning(exploration=Weighted(np.nan)).check(SPEC)

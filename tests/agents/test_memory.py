@@ -328,3 +328,12 @@ def test_rescaling_is_the_papers_and_inverts():
     x, value = jnp.array([-1e4, -3.0, 0.0, 1e-4, 8.0, 1e5]), jv.Rescaled()
     assert_allclose(value.squash(x[[1, 4],]), [-1.003, 2.008], rtol=1e-6)
     assert_allclose(value.mean(value.squash(x)[:, None]), x, rtol=1e-5)
+
+
+def test_a_policy_with_a_flax_cell_reloads_as_that_cell(tmp_path):
+    env, agent = loop_world(), jv.PQN(network=jv.MLP(()), memory=nn.MGUCell(4), num_envs=32)
+    policy = jax.jit(lambda: agent.policy(agent.init(KEY, env.spec)))()
+    policy.save(file := tmp_path / "policy.npz")
+    assert_array_equal(*(x.step(None, 1)[1].hidden for x in (policy, jv.load_policy(file))))
+    with pytest.raises(jv.InputError, match="not the network that was trained"):
+        jv.load_policy(file, agent=agent.replace(memory=nn.MGUCell(4, activation_fn=nn.relu)), env=env)

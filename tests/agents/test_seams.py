@@ -195,6 +195,8 @@ def test_a_ring_keeps_the_extras_that_its_spec_declares():
     assert replay.sample(ring, KEY, 2).extras["odds"].tolist() == [0.25, 0.25]
     with pytest.raises(jv.InputError, match="Declare them"):
         replay.add(replay.init(jv.Spec.of(0, 2)), extra)
+    with pytest.raises(jv.InputError, match="started as int32"):
+        replay.add(replay.init(jv.Spec.of(0, 2, extras={"odds": 0})), extra)
 
 
 @pytest.mark.parametrize(
@@ -203,7 +205,9 @@ def test_a_ring_keeps_the_extras_that_its_spec_declares():
         ({"loss": lambda *_: (0.0, {"loss": 1.0})}, "'loss' already"),
         ({"loss": lambda *_: (0.0, {"episodes": 1.0})}, "'episodes' already"),
         ({"loss": lambda self, context, batch, outputs: (outputs.taken, {})}, "Take its mean"),
-        ({"observe": lambda self, context, t: (1, t)}, "its state first"),
+        ({"observe": lambda self, context, t: (1, t)}, "state, which its methods return first"),
+        ({"init": lambda *_: (None, 0), "observe": lambda self, context, t: (0.5, t)}, "0.0 for 0"),
+        ({"observe": lambda self, context, t: (None, t._replace(next_obs=t.obs))}, "changes observations"),
         ({"observe": lambda self, context, t: (None, t._replace(reward=t.reward[:, None]))}, "rewards of shape"),
         ({"observe": lambda self, context, t: (None, t._replace(extras={"x": 1.0}))}, "first axis"),
     ],
@@ -235,10 +239,12 @@ def test_a_subclass_gets_presets_grids_and_open_metrics(tmp_path):
 def test_a_subclasss_own_defaults_win_over_the_presets():
     class Smooth(jv.DQN):
         value: jv.Value = HLGauss(sigma=2.0)
-        batch_size: int = jv.static(7)
+        batch_size: int = 7
+        gamma = 0.5
 
     agent = jv.make_agent(Smooth, loop_world(), **{"value.atoms": 11})
     assert (agent.value, agent.batch_size, agent.normalize_returns) == (HLGauss(11, sigma=2.0), 7, True)
+    assert agent.gamma == 0.5 and 7 not in jax.tree.leaves(agent)
 
 
 def test_integer_fields_stay_integers():
@@ -280,3 +286,22 @@ def test_a_target_rate_alone_means_averaging_after_every_update():
     env = loop_world()
     assert jv.make_agent("dqn", env, target_rate=0.005).target_period == 1
     assert jv.make_agent("dqn", env, target_rate=0.5, target_period=9).target_period == 9
+
+
+@pytest.mark.parametrize("base", [jv.DQN, jv.PQN])
+def test_a_subclass_can_change_the_reward_in_its_target(base):
+    class Paid(base):
+        def target(self, state, key, batch, next_q):
+            return super().target(state, key, batch._replace(reward=batch.reward + 100), next_q)
+
+    fields = {"warmup_steps": 0} if base is jv.DQN else {"rollout_steps": 2, "minibatches": 1}
+    env, agent = loop_world(), Paid(network=jv.MLP(()), num_envs=32, value=jv.Scalar(None), **fields)
+    assert jax.jit(lambda: jv.train_step(agent, env, jv.init(agent, env, KEY), 2)[1]["loss"])() > 4_000
+
+
+def test_a_faulty_batch_is_named():
+    agent = jv.DQN(network=jv.MLP(()))
+    with pytest.raises(jv.InputError, match="An action is 2"):
+        agent.learn(jax.jit(lambda: agent.init(KEY, loop_world().spec))(), KEY, jv.Batch.of(step(0, 1, action=2), 0.9))
+    with pytest.raises(jv.InputError, match=r"shape \[batch\]"):
+        jv.Batch.of(step(0, 1)._replace(reward=np.ones((1, 1))), 0.9)
