@@ -106,11 +106,12 @@ def state_mask(name: str, value: Any, num_states: int) -> np.ndarray:
     return np.isin(np.arange(num_states), given)
 
 
-def names(kind: str, given: Sequence[str] | None, count: int) -> tuple[str, ...] | None:
+def names(kind: str, given: Sequence[str] | None, count: int | None = None) -> tuple[str, ...] | None:
     """One distinct name for each of `count` states or actions."""
     if given is None:
         return None
     labels = tuple(map(str, given))
+    count = len(labels) if count is None else count
     if len(labels) != count or len(set(labels)) != count:
         raise InputError(f"{kind} must hold {count:,} different names, not {len(set(labels)):,} in {len(labels):,}.")
     return labels

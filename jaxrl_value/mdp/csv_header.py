@@ -35,6 +35,7 @@ OTHER_SPELLINGS = {
 DELIMITERS = ",;\t|"
 TITLE_LINES = 50  # that may stand above the header
 _UNNAMED = re.compile(r"\W*|Unnamed: \d+")  # the second is what pandas makes of a blank heading
+_COST = re.compile(r"(?:(?<![A-Za-z])[cp]|(?<![A-Z])[CP])(?i:osts?|enalty|enalties)(?![a-z])")
 _NUMERIC = re.compile(r"\W*(\d[\d\We]*|inf\w*\W*)", re.IGNORECASE)
 
 
@@ -109,7 +110,7 @@ def is_table(text: str) -> bool:
 
 
 def check_header(header: Header, rows: list[list[str]]) -> None:
-    """Require each column once, and no other that could hold the endings: ignoring those would give wrong values."""
+    """Require each column once, and no other that could hold endings or costs: ignoring those gives wrong values."""
     line, columns = header.line, header.columns
     if missing := [column for column in REQUIRED if column not in columns]:
         costs = " A cost is a negative reward." * any("cost" in cell.lower() for cell in header.cells)
@@ -118,6 +119,11 @@ def check_header(header: Header, rows: list[list[str]]) -> None:
         if columns.count(column) > 1:
             raise InputError(f"Line {line}: two columns hold the {column}.")
     for index, heading in enumerate(header.cells):
+        if not columns[index] and _COST.search(heading):
+            raise InputError(
+                f"Line {line}: the column {heading!r} would not count. Subtract it from the reward and remove it, "
+                "or name it note to have it ignored."
+            )
         if columns[index] or "terminal" in columns:
             continue
         unnamed = _UNNAMED.fullmatch(heading)

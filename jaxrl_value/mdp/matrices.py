@@ -32,6 +32,8 @@ def from_arrays(transitions: Any, rewards: Any, terminal: Any, action_first: boo
 
     dense, paid = ours("P", transitions), ours("R", rewards)
     _check_layout(transitions, dense, paid, action_first)
+    if action_first:
+        _check_vectors(rewards, dense.shape[:2])
     check_size(len(dense), dense.shape[1], np.count_nonzero(dense, axis=2).max(initial=1))
     shape, paid = dense.shape[:2], numbers("R", paid, dense.shape)
     state, action, successor = index = np.nonzero(dense)
@@ -66,6 +68,16 @@ def _check_layout(given: Any, dense: np.ndarray, paid: np.ndarray, action_first:
         )
 
 
+def _check_vectors(rewards: Any, shape: tuple[int, ...]) -> None:
+    """Beside a matrix for each action, refuse a list of reward vectors that fits either order."""
+    listed = isinstance(rewards, Sequence) and all(getattr(row, "shape", None) == shape[:1] for row in rewards)
+    if listed and len(rewards) == shape[0] == shape[1] > 1:
+        raise InputError(
+            f"R is a list of {len(rewards)} vectors, which could be one per action or one per state. Give one "
+            "[states, actions] array: np.stack(R, axis=1) for one per action, or np.stack(R) for one per state."
+        )
+
+
 def from_sparse(transitions: Any, rewards: Any, terminal: Any) -> Outcomes:
     """The stored entries of SciPy matrices."""
     from scipy import sparse
@@ -74,6 +86,8 @@ def from_sparse(transitions: Any, rewards: Any, terminal: Any) -> Outcomes:
     matrix = _stack("P", transitions)
     num_states = matrix.shape[1]
     shape = num_states, matrix.shape[0] // num_states
+    if isinstance(transitions, Sequence):
+        _check_vectors(rewards, shape)
     if sparse.issparse(rewards) and rewards.shape in (shape, shape[:1]):
         rewards = rewards.toarray()
     if isinstance(transitions, Sequence) and not _is_sparse(rewards) and numbers("R", rewards).ndim == 3:

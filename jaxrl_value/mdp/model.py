@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxrl_value.errors import InputError, check_count, unknown
-from jaxrl_value.mdp import checks, convert, matrices
+from jaxrl_value.mdp import checks, convert, labels, matrices
 from jaxrl_value.mdp.layout import Grid
 from jaxrl_value.mdp.precision import Roundoff, is_traced, roundoff
 
@@ -84,6 +84,8 @@ class MDP:
             array([4., 2.])
         """
         mdp = dataclasses.replace(self, **changes)
+        axes = ("state", mdp.state_names), ("action", mdp.action_names)
+        mdp = dataclasses.replace(mdp, **{name: labels.aligned(name, x, *axes) for name, x in changes.items()})
         if "start" in changes and not is_traced(mdp.start) and np.ndim(mdp.start) < 2:
             mdp = mdp.starting_at(mdp.start)
         if (
@@ -168,7 +170,7 @@ class MDP:
         terminal: Any = False,
         *,
         legal: Any = None,
-        start: Any = 0,
+        start: Any = None,
         name: str = "MDP",
         max_steps: int | None = None,
         state_names: Sequence[str] | None = None,
@@ -183,7 +185,7 @@ class MDP:
             reward: What each outcome pays. A reward of -inf makes its action illegal.
             terminal: Whether each outcome ends the episode.
             legal: An [S, A] mask of the actions allowed. What the arrays hold for the others is ignored.
-            start: A state, by number or name, or [S] probabilities.
+            start: A state, by number or name, or [S] probabilities. By default, the first state.
             name: What reports call the model.
             max_steps: Its time limit as an environment.
             state_names: A different name for each state.
@@ -196,7 +198,11 @@ class MDP:
             array([1.])
         """
         checks.check_concrete(next_state, probability, reward, terminal, legal, start)
-        next_state = checks.numbers("next_state", next_state)
+        state_names, action_names = checks.names("state_names", state_names), checks.names("action_names", action_names)
+        axes = ("state", state_names), ("action", action_names)
+        next_state = checks.numbers("next_state", labels.aligned("next_state", next_state, *axes))
+        probability, reward = labels.aligned("probability", probability, *axes), labels.aligned("reward", reward, *axes)
+        terminal, legal = labels.aligned("terminal", terminal, *axes), labels.aligned("legal", legal, *axes)
         terminal = False if terminal is None else terminal
         if next_state.ndim != 3:
             raise InputError(f"next_state must have shape [states, actions, outcomes], not {next_state.shape}.")
@@ -241,7 +247,8 @@ class MDP:
             array([1., 2.])
         """
         checks.check_concrete(P, R, terminal)
-        mdp = cls.from_outcomes(*matrices.from_arrays(P, R, terminal, action_first), **options)
+        outcomes = matrices.from_arrays(*_in_order(P, R, terminal, action_first, options), action_first)
+        mdp = cls.from_outcomes(*outcomes, **options)
         return _built_from(mdp, P, R)
 
     @classmethod
@@ -267,7 +274,8 @@ class MDP:
         checks.check_concrete(P, R, terminal, s_indices, a_indices)
         listed = s_indices is not None or a_indices is not None
         rows, paid = matrices.spread_pairs(P, R, s_indices, a_indices) if listed else (P, R)
-        return _built_from(cls.from_outcomes(*matrices.from_sparse(rows, paid, terminal), **options), P, R)
+        outcomes = matrices.from_sparse(*_in_order(rows, paid, terminal, True, options))
+        return _built_from(cls.from_outcomes(*outcomes, **options), P, R)
 
     @classmethod
     def from_function(cls, step: Callable[..., Any], num_states: int, num_actions: int, **options: Any) -> "MDP":
@@ -310,12 +318,14 @@ class MDP:
             raise InputError("Taxi with fickle_passenger has no exact model: its table leaves out the change of mind.")
         table = getattr(core, "P", core)
         outcomes, legal = convert.from_table(table)
-        found: dict[str, Any] = {"legal": legal, "start": getattr(core, "initial_state_distrib", 0)}
+        found: dict[str, Any] = {"legal": legal, "start": getattr(core, "initial_state_distrib", None)}
         if spec := getattr(env, "spec", None):
             found |= {"name": spec.id, "max_steps": spec.max_episode_steps}
-        if core is not env:
-            from jaxrl_value.mdp.wrappers import apply_wrappers
+        if table is not core:
+            from jaxrl_value.mdp.wrappers import apply_wrappers, check_subclass
 
+            check_subclass(core, outcomes, None if "start" in options else found["start"])
+        if core is not env:
             reward, found["max_steps"] = apply_wrappers(env, outcomes.reward)
             outcomes = outcomes._replace(reward=reward)
         return _built_from(cls.from_outcomes(*outcomes, **found | options), table, (table, outcomes.reward))
@@ -343,6 +353,18 @@ class MDP:
         start = options.pop("start", None)
         mdp = cls.from_outcomes(*outcomes, **found | options)
         return mdp if start is None else mdp.starting_at(start)
+
+
+def _in_order(P: Any, R: Any, terminal: Any, action_first: Any, options: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """`P`, `R` and `terminal`, with whatever has labels in the order of the names among `options`."""
+    options.update({key: checks.names(key, options.get(key)) for key in ("state_names", "action_names")})
+    states, actions = ("state", options["state_names"]), ("action", options["action_names"])
+
+    def aligned(name: str, value: Any) -> Any:
+        by_action = action_first is True and isinstance(value, list | tuple) and value and np.ndim(value[0]) == 2
+        return labels.aligned(name, value, *((actions, states) if by_action else (states, actions)), states)
+
+    return aligned("P", P), aligned("R", R), labels.terminal_states(aligned("terminal", terminal), states[1])
 
 
 def _built_from(mdp: MDP, probability: Any, reward: Any) -> MDP:
@@ -391,7 +413,9 @@ def _start_distribution(start: Any, num_states: int, state_names: tuple[str, ...
         if start not in (state_names or ()):
             raise unknown("start state", start, state_names or ())
         start = (state_names or ()).index(start)
-    array = checks.numbers("start", start)
+    elif state_names and isinstance(start, int | float | np.number) and not isinstance(start, bool):
+        (start,) = labels.axis("start", "state", [start], state_names, num_states)
+    array = checks.numbers("start", 0 if start is None else labels.aligned("start", start, ("state", state_names)))
     if array.ndim == 0:
         check_count("start", array.item(), 0, num_states - 1)
         array = np.arange(num_states) == array
