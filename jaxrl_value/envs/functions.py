@@ -15,6 +15,7 @@ from jaxrl_value.backend.dataflow import depends
 from jaxrl_value.backend.random import split
 from jaxrl_value.backend.trees import PyTree, is_key, shapes
 from jaxrl_value.envs.base import Env, Outcome, TimeStep, check_order
+from jaxrl_value.envs.independence import without_frozen_draws
 from jaxrl_value.errors import InputError, NoEffect, check_count
 from jaxrl_value.parts.spaces import Discrete, Path, is_traced, mask_paths, part_at, paths_of, place
 from jaxrl_value.parts.transition import Spec
@@ -93,6 +94,20 @@ class FunctionEnv(Env, kw_only=True):
         max_steps: int | None,
         num_states: int | None = None,
         mask: Callable[[PyTree, PyTree], jax.Array] | None = None,
+    ) -> "FunctionEnv":
+        """The environment of these functions, which must take all their chance from their keys."""
+        trace = functools.partial(cls._traced, dynamics, params, actions, max_steps, num_states, mask)
+        return without_frozen_draws(trace, [*vars(dynamics).values(), mask])
+
+    @classmethod
+    def _traced(
+        cls,
+        dynamics: Dynamics,
+        params: PyTree,
+        actions: Discrete,
+        max_steps: int | None,
+        num_states: int | None,
+        mask: Callable[[PyTree, PyTree], jax.Array] | None,
     ) -> "FunctionEnv":
         """Shapes and dtypes come from what the functions return: declared spaces are often wrong."""
         numeric: list[Any] = []  # flags that are no booleans

@@ -1,5 +1,6 @@
 """What stands between a user's Gymnasium environment and the library. Importing this loads Gymnasium."""
 
+import contextlib
 import copy
 import functools
 import operator
@@ -10,6 +11,7 @@ from typing import Any
 import gymnasium
 import jax
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 
 from jaxrl_value.envs.base import check_order
 from jaxrl_value.envs.episodes import space_tree
@@ -18,6 +20,8 @@ from jaxrl_value.parts.observations import exactly
 from jaxrl_value.parts.spaces import MASK, MASKS, Path, action_space, mask_paths, part_at, paths_of, place
 
 _RUNNING = {"NormalizeObservation": "normalize_observations", "NormalizeReward": "normalize_returns"}
+_FINAL = "final_obs", "final_observation", "terminal_observation"
+_TRIES = 64  # that tell a wrapper which renumbers actions from one which replaces them by chance
 
 
 class Adapter(gymnasium.Wrapper):
@@ -55,6 +59,7 @@ class Adapter(gymnasium.Wrapper):
         method = env.get_wrapper_attr(MASKS) if env.has_wrapper_attr(MASKS) and not legacy_masks else None
         self._mask_method = method if callable(method) else None
         self._masked: bool | None = None
+        self._watches: list[_MaskWatch] = []
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         result = self.env.reset(seed=seed, options=options)
@@ -63,10 +68,35 @@ class Adapter(gymnasium.Wrapper):
         return self._observation(result[0]), self._info(*result, False)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        for watch in self._watches:
+            watch.chosen = action
         obs, reward, terminated, truncated, info = self.env.step(self._action(action))
+        if truncated and not terminated:
+            obs, info = self._successor(obs, info)
         if type(reward) is not float:
             reward = _number(reward, terminated)
         return self._observation(obs), reward, terminated, truncated, self._info(obs, info, terminated)
+
+    def _successor(self, obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The observation and info at a truncation, where an environment that resets itself gives a new episode's."""
+        key = next((key for key in _FINAL if info.get(key) is not None), None)
+        if key is None or data_equivalence(info[key], obs, exact=True):
+            return obs, info
+        final = info.get("final_info") or {}
+        if any(
+            isinstance(wrapper, gymnasium.ObservationWrapper)
+            or wrapper.observation_space != wrapper.env.observation_space
+            for wrapper in _wrappers(self.env)
+        ):
+            problem = "a wrapper changes the observations and may not change that one"
+        elif self._masked and (self._mask_method or not any(self._masks(info[key], final))):
+            problem = "its action mask is the next episode's"
+        else:
+            return info[key], final
+        raise InputError(
+            f"The environment resets itself in step and gives the last observation in info[{key!r}], but {problem}. "
+            "Return that observation from step, and leave the reset to the library."
+        )
 
     def _action(self, index: Any) -> Any:
         if not self.actions.shape:  # the usual case, which is worth its own microsecond
@@ -85,11 +115,14 @@ class Adapter(gymnasium.Wrapper):
         masks = list(self._masks(obs, info))
         if self._masked is None:
             self._masked = bool(masks)
+            self._watches = list(_MaskWatch.all_of(self)) if masks else []
         if self._masked != bool(masks):
             raise InputError(f"The environment gives an {MASK} only at times. Give one on reset and on every step.")
         for source, mask in masks[1:]:
             if not np.array_equal(mask, masks[0][1]):
                 raise InputError(f"The action masks of {masks[0][0]} and {source} differ. Give one, or equal ones.")
+        for watch in self._watches:
+            watch.shown = masks[0][1]
         return {MASK: masks[0][1]} if masks else {}
 
     def _masks(self, obs: Any, info: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
@@ -101,6 +134,59 @@ class Adapter(gymnasium.Wrapper):
                 yield f"info[{key!r}]", self.actions.mask(info[key], joined=key == MASKS)
         if self._mask_method:
             yield f"{MASKS}()", self.actions.mask(self._mask_method(), joined=True)
+
+
+class _MaskWatch:
+    """Refuses a mask that passes unchanged through an action wrapper, once that turns a legal action illegal."""
+
+    def __init__(self, outer: Adapter, wrappers: list[Any]) -> None:
+        self.outer, self.wrappers = outer, wrappers
+        below = wrappers[-1].env
+        self.inner, self._reset, self._step = Adapter(below, None), below.reset, below.step
+        self.chosen: Any = None  # the agent's action, until it arrives
+        self.shown: Any = None  # the mask that the agent was given
+        self.mask: Any = None  # the mask below the wrapper
+        below.reset, below.step = self.reset, self.step
+
+    @classmethod
+    def all_of(cls, outer: Adapter) -> Iterator["_MaskWatch"]:
+        found = [wrapper for wrapper in _wrappers(outer.env) if isinstance(wrapper, gymnasium.ActionWrapper)]
+        found = [wrapper for wrapper in found if not isinstance(wrapper, gymnasium.wrappers.StickyAction)]
+        for depth in range(len(found)):
+            with contextlib.suppress(InputError):  # actions that are not discrete have no mask
+                yield cls(outer, found[: depth + 1])
+
+    def reset(self, **options: Any) -> Any:
+        return self._noted(self._reset(**options))
+
+    def step(self, action: Any) -> Any:
+        chosen, self.chosen = self.chosen, None
+        if chosen is not None and np.array_equal(self.shown, self.mask) and self.shown[chosen]:
+            barred = not self.shown[self._index(action)]
+            if barred and all(self._index(self._sent(chosen)) == self._index(action) for _ in range(_TRIES)):
+                raise InputError(
+                    f"The action mask comes from below {type(self.wrappers[-1]).__name__}, which turns the legal "
+                    f"action {self.outer._action(chosen)} into the illegal {action}. Have the wrapper give the mask "
+                    "for its own actions."
+                )
+        return self._noted(self._step(action))
+
+    def _noted(self, result: Any) -> Any:
+        self.mask = None
+        with contextlib.suppress(InputError):
+            self.mask = next((mask for _, mask in self.inner._masks(result[0], result[-1])), None)
+        return result
+
+    def _sent(self, chosen: Any) -> Any:
+        action = self.outer._action(chosen)
+        for wrapper in self.wrappers:
+            action = copy.copy(wrapper).action(action)
+        return action
+
+    def _index(self, action: Any) -> int:
+        actions = self.inner.actions
+        entries = [action[key] for key in actions.keys] if actions.keys else action
+        return int(actions.index(actions.clip(np.asarray(entries, int).reshape(actions.shape))))
 
 
 def _wrappers(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:

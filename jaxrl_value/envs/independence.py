@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import functools
+import inspect
 import itertools
 import pickle
 import random
@@ -74,11 +75,35 @@ def generator_states(env: Any) -> set[bytes]:
     """The states of the random generators and JAX keys that an environment holds."""
     states = set()
     for _, x in _held(env).values():
-        if isinstance(x, np.random.Generator | np.random.RandomState) or type(x) is random.Random:
+        if _is_generator(x):
             states.add(pickle.dumps(x))
         elif isinstance(x, jax.Array) and (is_key(x) or (x.shape, x.dtype) == ((2,), np.uint32)):
             states.add(np.asarray(jax.random.key_data(x)).tobytes())
     return states
+
+
+def without_frozen_draws(trace: Callable[[], Any], code: Sequence[Any]) -> Any:
+    """The result of `trace`, which traces `code`. It is refused if each tracing draws from a generator on the host."""
+    roots = [inspect.unwrap(getattr(x, "func", x)) for x in code if hasattr(x, "__module__")]
+    held = [x for _, x in _reachable([*roots, *code], roots).values() if _is_generator(x)]
+
+    def states() -> bytes:
+        return pickle.dumps((np.random.get_state(legacy=False), random.getstate(), held))
+
+    for _ in range(2):  # the first may draw what then stays fixed, such as a map
+        before, result = states(), trace()
+        if states() == before:
+            return result
+        jax.clear_caches()  # or a jitted function would not run again
+    raise InputError(
+        "The environment's reset, step or mask draws from np.random or Python's random. JAX runs that code only to "
+        "trace it, so every step would get the same draw. Draw from the key with jax.random, and make fixed tables "
+        "outside these functions."
+    )
+
+
+def _is_generator(x: Any) -> bool:
+    return isinstance(x, np.random.Generator | np.random.RandomState) or type(x) is random.Random
 
 
 def _is_disturbed(trace: Callable[[bool], Any]) -> bool:
@@ -166,8 +191,13 @@ def _held(env: Any) -> dict[int, tuple[str, Any]]:
     layers = [env]
     while layers[-1] is not env.unwrapped:
         layers.append(layers[-1].env)
-    packages = {"__main__", *map(_package, map(type, layers))} - {"gymnasium", "jaxrl_value"}
-    queue = collections.deque(("self", layer) for layer in layers)
+    return _reachable(layers, map(type, layers))
+
+
+def _reachable(roots: Iterable[Any], code: Iterable[Any]) -> dict[int, tuple[str, Any]]:
+    """By id, the name and value of what `roots` reach within the packages of `code`."""
+    packages = {"__main__", *map(_package, code)} - {"gymnasium", "jaxrl_value"}
+    queue = collections.deque(("self", root) for root in roots)
     found: dict[int, tuple[str, Any]] = {}
     while queue and len(found) < _OBJECTS:
         name, x = queue.popleft()
@@ -186,6 +216,8 @@ def _parts(name: str, x: Any, packages: set[str]) -> Iterable[tuple[str, Any]]:
         return [(name, item) for item in itertools.islice(x.values() if isinstance(x, dict) else x, _ITEMS)]
     if isinstance(x, types.MethodType | classmethod | staticmethod):
         return [(name, x.__func__), (name, getattr(x, "__self__", None))]
+    if isinstance(x, functools.partial):
+        return [(name, x.func), (name, x.args), (name, x.keywords)]
     code = x if isinstance(x, type | types.FunctionType) else type(x)
     if _package(code) not in packages and code is not types.SimpleNamespace:
         return []
