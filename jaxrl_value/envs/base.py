@@ -107,10 +107,11 @@ class Env(Node, kw_only=True):
 
     @property
     def mdp(self) -> MDP:
-        """The exact model of a finite environment."""
+        """The exact model of a finite environment, with the `max_steps` that `make_env` was given, if any."""
         if self.origin is None or self.origin.mdp is None:
             raise _NoModel(f"{self.name} is not a finite model, so it has no exact solution.")
-        return self.origin.mdp
+        limit = self.origin.options.get("max_steps")
+        return self.origin.mdp if limit is None else self.origin.mdp.replace(max_steps=int(limit))
 
     @property
     def model(self) -> MDP | None:

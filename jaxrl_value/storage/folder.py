@@ -87,7 +87,7 @@ class Folder:
         ledger = ledger or Ledger.empty(sweep)
         try:
             if ledger.identity is None and is_stored_model(ledger.env) and sweep.env.origin and sweep.env.origin.mdp:
-                there, here = read_file(self.path / _MODEL).max_steps, sweep.env.mdp.max_steps
+                there, here = read_file(self.path / _MODEL).max_steps, sweep.env.origin.mdp.max_steps
                 if there != here:
                     raise Foreigner(f"the model's max_steps is {there} there and {here} here")
             return ledger, ledger.admit(sweep)

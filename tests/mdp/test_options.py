@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxrl_value.envs.registry import make_env
 from jaxrl_value.errors import InputError
 from jaxrl_value.mdp.catalog import MODELS, make_model
 from jaxrl_value.solvers.solution import evaluate_policy, solve
@@ -72,3 +73,8 @@ def test_keywords_that_a_horizon_would_ignore(options, message):
 def test_keywords_that_agree_with_a_horizon():
     result = evaluate_policy(make_model("TwoCell"), [1, 0], 1, horizon=10, method="iterative", max_iterations=10)
     assert result.v.tolist() == [5, 5]
+
+
+def test_an_environments_model_has_its_limit():
+    env = make_env("Taxi-v4", max_steps=9)
+    assert (env.mdp.max_steps, env.model.max_steps) == (9, 200)
