@@ -92,7 +92,7 @@ class BootstrappedDQN(DQN, kw_only=True):
         )
 
     def _new_weights(self, key: jax.Array, spec: Spec) -> PyTree:
-        return jax.vmap(lambda key: DQN._new_weights(self, key, spec))(split(key, self.members))
+        return jax.lax.map(lambda key: DQN._new_weights(self, key, spec), split(key, self.members))
 
     def inheritance(self, policy: Any, spec: Spec) -> tuple[Any, ...]:
         shared = super().inheritance(policy, spec)

@@ -85,13 +85,20 @@ class Layout:
         return jax.device_put(shared, self.sharding(False)), self.place(varying)
 
     def compiled(
-        self, function: Callable[..., PyTree], *arguments: PyTree, static: Any = (), donate: bool = False
+        self,
+        function: Callable[..., PyTree],
+        *arguments: PyTree,
+        static: Any = (),
+        donate: bool = False,
+        in_turn: bool = False,
     ) -> concurrent.futures.Future[jax.stages.Compiled]:
         """`function(setting, own, *common, *static)` for a whole group, as a function of `(numbers, own, *common)`.
 
         It is traced now and compiled in the background, once for a process. `own` and the results lie as `place` puts
         them, and XLA shards the work as they are sharded. (`shard_map` would spare the devices from agreeing on each
         condition, but JAX 0.11.2 crashes compiling it over a DQN's state.) A lone run gets a program without `vmap`.
+        With `in_turn`, one CPU takes the runs one by one: batched LAPACK calls that run side by side there, as
+        those of orthogonal initializers do, can deadlock.
         """
 
         def whole(numbers: Numbers, own: PyTree, *common: Any) -> PyTree:
@@ -100,11 +107,13 @@ class Layout:
                 setting = self.structure.unflatten([next(sources[varies]) for varies in self.varies])
                 return function(setting, own, *common, *static)
 
+            if in_turn and self.size > 1 and [device.platform for device in self.devices] == ["cpu"]:
+                return jax.lax.map(lambda row: one(*row), (numbers[1], own))
             return (jax.vmap(one) if self.size > 1 else one)(numbers[1], own)
 
         whole.__name__ = function.__name__.strip("_")
         leaves, structure = jax.tree.flatten(shapes(arguments))
-        key = self, function, static, structure, tuple(leaves), Mode.now()
+        key = self, function, static, in_turn, structure, tuple(leaves), Mode.now()
         with _TRACING:
             if (job := COMPILED.pop(key, None)) is None or (job.done() and job.exception()):
                 program = jax.jit(whole, donate_argnums=(1,) * donate, out_shardings=self.sharding(True))

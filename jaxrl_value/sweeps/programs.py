@@ -19,6 +19,7 @@ from jaxrl_value.backend.random import key_of
 from jaxrl_value.backend.trees import PyTree, is_key
 from jaxrl_value.envs.base import Env, TimeStep
 from jaxrl_value.envs.host import HostEnv
+from jaxrl_value.experiments.identity import has_own_parts
 from jaxrl_value.experiments.plan import LOG_POINTS, Setting
 from jaxrl_value.loop import core
 from jaxrl_value.networks.policies import Policy
@@ -84,7 +85,7 @@ class Program:
         stretches = np.zeros(LOG_POINTS, np.int32), np.int32(0)
         jobs = (  # each compiles while the next is traced
             layout.compiled(_advance, numbers, placed, *stretches, static=(() if others else counts,), donate=True),
-            layout.compiled(_start, numbers, seeds),
+            layout.compiled(_start, numbers, seeds, in_turn=has_own_parts(settings[0].agent)),
             layout.compiled(_finish, numbers, placed),
         )
         self._advance, self._start, self._finish = (job.result() for job in jobs)

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxrl_value as jv
 from jaxrl_value.backend.recurrence import unroll
 from jaxrl_value.networks import memory
-from tests.support import KEY, loop_world, small
+from tests.support import KEY, loop_world, python, small
 
 
 class Counting(nn.RNNCellBase):
@@ -337,3 +337,12 @@ def test_a_policy_with_a_flax_cell_reloads_as_that_cell(tmp_path):
     assert_array_equal(*(x.step(None, 1)[1].hidden for x in (policy, jv.load_policy(file))))
     with pytest.raises(jv.InputError, match="not the network that was trained"):
         jv.load_policy(file, agent=agent.replace(memory=nn.MGUCell(4, activation_fn=nn.relu)), env=env)
+
+
+def test_many_seeds_of_a_cell_with_orthogonal_weights_do_not_hang():
+    code = """
+import flax.linen as nn, jaxrl_value as jv
+agent = jv.PQN(network=jv.MLP(()), memory=nn.GRUCell(64), num_envs=2, minibatches=1, rollout_steps=4, total_steps=8)
+print(len(jv.train(agent, jv.make_env("TwoCell"), seeds=64)))
+"""
+    assert python("-c", code).stdout == "64\n"

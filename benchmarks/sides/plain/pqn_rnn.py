@@ -25,7 +25,9 @@ class Network(nn.Module):
 
         x = nn.relu(nn.LayerNorm()(nn.Dense(self.width)(obs)))
         unroll = nn.scan(step, variable_broadcast="params", split_rngs={"params": False})
-        hidden, x = unroll(nn.GRUCell(self.width), hidden, (x, first))
+        # Orthogonal weights for several seeds at once can deadlock jaxlib's LAPACK calls on two cores.
+        cell = nn.GRUCell(self.width, recurrent_kernel_init=nn.initializers.lecun_normal())
+        hidden, x = unroll(cell, hidden, (x, first))
         return hidden, nn.Dense(self.num_actions)(x)
 
 
