@@ -76,4 +76,5 @@ def pqn_rnn(s: Settings) -> Trial:
         learner = jax.lax.fori_loop(0, s.total_steps // size, iteration, (learner, (obs, hidden, first, state), key))[0]
         return learner.params, learner.step
 
-    return training_trial(s, s.env, train, q_values, getattr(s, "vectorize", True), jnp.zeros((s.episodes, s.width)))
+    vectorize = jax.default_backend() != "cpu"  # there, one seed after another is faster
+    return training_trial(s, s.env, train, q_values, vectorize, jnp.zeros((s.episodes, s.width)))
