@@ -34,8 +34,8 @@ def parts(agent):
 @pytest.mark.parametrize("env_id", ENVS)
 def test_the_name_fixes_the_algorithm(env_id):
     env = jv.make_env(env_id)
-    for name, (kind, recipe, *_) in RECIPES.items():
-        if name not in TABULAR:
+    for name, (kind, recipe, own, _) in RECIPES.items():
+        if name not in TABULAR and not own:  # other tests register variants
             agent = jv.make_agent(name, env)
             assert type(agent) is kind
             assert kind is jv.PQN or parts(agent) == set(recipe) & set(RAINBOW), name
