@@ -29,7 +29,8 @@ from jaxrl_value.parts.schedules import Linear, PerEpisode, PerVisit, Progress, 
 from jaxrl_value.parts.transition import Batch, Spec, Transition
 from jaxrl_value.parts.values import Categorical, Implicit, Quantile, Rescaled, Scalar, Target, Value
 from jaxrl_value.replay.ring import PrioritizedReplay, UniformReplay
-from jaxrl_value.solvers.solution import Solution, evaluate_policy, solve
+from jaxrl_value.solvers.questions import Solution
+from jaxrl_value.solvers.solution import evaluate_policy, solve
 from jaxrl_value.storage.own_code import load_policy
 from jaxrl_value.sweeps.loading import load
 from jaxrl_value.sweeps.report import Report

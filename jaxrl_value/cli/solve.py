@@ -11,7 +11,7 @@ import typer
 
 if TYPE_CHECKING:
     from jaxrl_value.mdp.model import MDP
-    from jaxrl_value.solvers.solution import Solution
+    from jaxrl_value.solvers.questions import Solution
 
 POLICIES = ("optimal", "uniform")
 METHOD_HELP = (
@@ -24,7 +24,8 @@ def solve(
     source: Annotated[
         str, typer.Argument(metavar="ENV_OR_FILE", help="A finite environment, a table of transitions or a map.")
     ],
-    gamma: Annotated[float, typer.Option(help="The discount, from 0 to 1.")] = 0.99,
+    gamma: Annotated[float | None, typer.Option(help="The discount, from 0 to 1; 0.99 unless given.")] = None,
+    criterion: Annotated[str, typer.Option(help="discounted, or average for the reward per step.")] = "discounted",
     policy: Annotated[str, typer.Option(help="The policy whose values you want: optimal or uniform.")] = "optimal",
     horizon: Annotated[int | None, typer.Option(help="Count only this many steps.")] = None,
     method: Annotated[str, typer.Option(help=METHOD_HELP)] = "auto",
@@ -49,21 +50,27 @@ def solve(
         raise InputError(f"--plot needs a file that ends in .png, .svg or .pdf, not {str(plot)!r}.")
     if equations and horizon is not None:
         raise InputError("--equations writes those of an unlimited horizon. Leave out --horizon.")
+    average = criterion == "average"
+    if equations and average:
+        raise InputError("--equations writes those of discounted values. Leave out --criterion.")
+    gamma = solvers.DEFAULT_GAMMA if gamma is None and not average else gamma
     mdp = make_model(source, **parse_settings(env_set or []))
-    options: dict[str, Any] = {"gamma": gamma, "tol": tol, "horizon": horizon, "method": method}
+    options: dict[str, Any] = {"gamma": gamma, "criterion": criterion, "tol": tol, "horizon": horizon, "method": method}
     optimal = policy == "optimal"
     solution = solvers.solve(mdp, **options) if optimal else solvers.evaluate_policy(mdp, policy, **options)
-    lines = solution_text.equations(mdp, gamma, None if optimal else solution.policy) if equations else []
+    lines = solution_text.equations(mdp, options["gamma"], None if optimal else solution.policy) if equations else []
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal's encoding has arrows
     if as_json:
-        asked = {"model": mdp.name, "gamma": gamma, "horizon": horizon}
+        asked = {"model": mdp.name, "criterion": criterion, "gamma": gamma, "horizon": horizon}
         print(json.dumps(asked | _record(mdp, solution) | ({"equations": lines} if lines else {}), allow_nan=False))
     else:
         steps = "" if horizon is None else f", {horizon:,} steps to go"
-        title = f"{solution_text.printable(mdp.name)}: the {policy} policy, gamma {gamma}{steps}"
-        summary = f"Value at the start: {mdp.start @ solution.v:z.6f}\nError bound: {solution.error_bound:.1e}"
+        measure = "average reward; the values are its bias" if average else f"gamma {gamma}{steps}"
+        title = f"{solution_text.printable(mdp.name)}: the {policy} policy, {measure}"
+        name, value = ("Gain per step", solution.gain) if average else ("Value at the start", mdp.start @ solution.v)
+        summary = f"{name}: {value:z.6f}\nError bound: {solution.error_bound:.1e}"
         written = ["\n  ".join(["Bellman equations", *lines])] if lines else []
         print(title, *written, solution_text.describe(mdp, solution), summary, sep="\n\n")
     if not solution.converged:
@@ -78,6 +85,7 @@ def _record(mdp: "MDP", solution: "Solution") -> dict[str, Any]:
         "states": mdp.state_names,
         "actions": mdp.action_names,
         "start_value": float(mdp.start @ solution.v),
+        **({} if solution.bias_bound is None else {"gain": solution.gain, "bias_bound": _finite(solution.bias_bound)}),
         "error_bound": _finite(solution.error_bound),
         "converged": solution.converged,
         "iterations": solution.iterations,

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrl_value.envs import atari, gymnasium_envs, gymnax_envs, jumanji_envs
@@ -19,6 +20,8 @@ from jaxrl_value.envs.table import TableEnv
 from jaxrl_value.envs.wrappers import StackedEnv
 from jaxrl_value.errors import InputError, NoEffect, check_count, check_flag, unknown
 from jaxrl_value.mdp.catalog import FILE_TYPES, MODELS, make_model, refuse_other_file
+from jaxrl_value.mdp.checks import sealed
+from jaxrl_value.mdp.computed import Computed
 from jaxrl_value.mdp.model import MDP
 from jaxrl_value.parts.images import channel_axes
 from jaxrl_value.parts.spaces import Discrete, few_enough
@@ -148,6 +151,10 @@ def is_model_file(source: Any) -> bool:
 def _model(source: Any, options: dict[str, Any]) -> MDP | None:
     if isinstance(source, MDP):
         _accept(lambda start: None, options)
+        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(source)):
+            source = jax.device_get(source)
+        if isinstance(source.outcomes, Computed):  # an environment steps by look-up
+            source = source.replace(outcomes=sealed(source.outcomes.padded()))
         return source if options.get("start") is None else source.starting_at(options["start"])
     return (
         make_model(source, **options)

@@ -25,6 +25,7 @@ from jaxrl_value.envs.binned import BinnedEnv
 from jaxrl_value.envs.functions import FunctionEnv
 from jaxrl_value.envs.host import HostEnv
 from jaxrl_value.experiments import fingerprints, probes
+from jaxrl_value.mdp.model import MDP
 from jaxrl_value.parts.archive import encode, is_listed
 from jaxrl_value.parts.node import fields_of
 from jaxrl_value.parts.transition import Spec
@@ -66,8 +67,7 @@ def of_env(env: Env, code: Identity | None) -> Identity:
     if not env.on_host:
         found["env.frame_stack"] = _entry(env.spec.frame_stack, 1)
     if mdp := env.model:
-        arrays = jax.tree.leaves(mdp.replace(roundoff=None))
-        return found | {"env.source": {"model": fingerprints.digest(map(np.asarray, arrays))}}
+        return found | {"env.source": {"model": of_model(mdp)}}
     if isinstance(env, HostEnv):
         return found | {f"env.{name}": value for name, value in probes.describe(env).items()}
     if code or not isinstance(inner, FunctionEnv):
@@ -82,6 +82,14 @@ def of_env(env: Env, code: Identity | None) -> Identity:
     for name, (value, default) in probes.constructor_options(env.origin).items():
         found[f"env.{name}"] = _entry(_plain(value), _plain(default))
     return found | {"env.source": env.origin.source}
+
+
+def of_model(mdp: MDP) -> str:
+    """A digest of what an environment draws from, which is the same however the model is stored."""
+    rows = mdp.outcomes.rows().possible(mdp.legal)
+    columns = (rows.spread(rows.pair), *rows.columns)
+    typed = map(np.asarray, columns, (np.int32, np.int32, np.float32, np.float32, bool))
+    return fingerprints.digest([*typed, np.array(mdp.legal.shape), np.asarray(mdp.start, np.float32)])
 
 
 def agent_code(agent: Agent, spec: Spec) -> Identity | None:

@@ -7,7 +7,6 @@ from typing import Any
 from jaxrl_value.agents.optimizers import OPTIMIZERS, Configured, named_optimizer
 from jaxrl_value.experiments import fingerprints
 from jaxrl_value.mdp.layout import Grid
-from jaxrl_value.mdp.model import MDP
 from jaxrl_value.networks.heads import QNetwork
 from jaxrl_value.networks.network_policies import EnsemblePolicy, NetworkPolicy
 from jaxrl_value.networks.policies import OwnPolicy, TablePolicy
@@ -30,7 +29,8 @@ def _read_optimizer(data: dict[str, Any]) -> Any:
 
 
 _OF_POLICIES = QNetwork, NetworkPolicy, EnsemblePolicy, TablePolicy, OwnPolicy, Moments, Spaces, Discrete, Bins
-archive.CLASSES.update({kind.__name__: kind for kind in (*_OF_POLICIES, MDP, Grid)})
+archive.CLASSES.update({kind.__name__: kind for kind in (*_OF_POLICIES, Grid)})
+archive.CLASSES["MDP"] = dict  # as format 1 has it; `storage.models` makes the model
 archive.FORMS["optimizer"] = archive.Form(_write_optimizer, _read_optimizer)
 
 

@@ -9,23 +9,34 @@ import numpy as np
 from jaxrl_value.errors import InputError, NoEffect
 from jaxrl_value.mdp.precision import is_traced
 
-MAX_OUTCOMES = 100_000_000  # states × actions × outcomes, at 21 bytes each
+MAX_OUTCOMES = 100_000_000  # that are stored, at 21 bytes each if padded and 25 if listed
+MAX_COMPUTED = 10**11  # outcomes that a function computes in one sweep
+MAX_STATES = 100_000_000
+MAX_PAIRS = 1_000_000_000  # states × actions, at a byte each for `legal`
 MAX_REWARD = 1e30  # leaves room for returns in float32
 SUM_TOLERANCE = 1e-5  # rows this close to 1, such as ones made in float32, are rescaled
 
 Place = Callable[..., str]
 
 
-def check_size(num_states: int, num_actions: int, num_outcomes: int) -> None:
+def check_size(num_states: int, num_actions: int, outcomes: int, most: int = MAX_OUTCOMES) -> None:
     """Refuse a model that is empty or too large, before anything of its size is allocated."""
-    shape = f"{num_states:,} states × {num_actions:,} actions × {num_outcomes:,} outcomes"
-    size = int(num_states) * int(num_actions) * int(num_outcomes)
-    if size == 0:
-        raise InputError(f"The model is empty: {shape}.")
-    if size > MAX_OUTCOMES:
+    pairs = int(num_states) * int(num_actions)
+    if pairs == 0 or outcomes == 0:
+        raise InputError(f"The model is empty: {num_states:,} states, {num_actions:,} actions, {outcomes:,} outcomes.")
+    sizes = {"states": (num_states, MAX_STATES), "states × actions": (pairs, MAX_PAIRS), "outcomes": (outcomes, most)}
+    for name, (size, limit) in sizes.items():
+        if size > limit:
+            advice = " MDP.from_function stores none of them." * (limit == MAX_OUTCOMES and name == "outcomes")
+            raise InputError(f"The model is too large: its {size:,} {name} are past the limit of {limit:,}.{advice}")
+
+
+def check_padding(num_states: int, num_actions: int, width: int) -> None:
+    """Refuse to make [S, A, K] arrays that would be too large."""
+    if num_states * num_actions * width > MAX_OUTCOMES:
         raise InputError(
-            f"The model is too large: {shape} is past the limit of {MAX_OUTCOMES:,}. "
-            "Every action counts as many outcomes as the one with the most."
+            f"This needs the model as arrays of {num_states:,} states × {num_actions:,} actions × {width:,} outcomes, "
+            f"which are too large: the limit is {MAX_OUTCOMES:,} entries."
         )
 
 
@@ -130,14 +141,20 @@ def refuse(bad: Any, values: np.ndarray, place: Place, problem: str) -> None:
         raise InputError(f"{place(*index[:2])}: {problem.format(values[index])}.")
 
 
-def normalize(probability: np.ndarray, place: Place) -> None:
-    """Check that the last axis holds distributions, and take the rounding out of their sums in place."""
+def check_choice(legal: np.ndarray, place: Place) -> None:
+    refuse(~legal.any(axis=1), legal, place, "it has no legal action")
+
+
+def normalize(probability: np.ndarray, place: Place, totals: Callable[..., Any] | None = None) -> None:
+    """Check distributions, on the last axis or as `totals` sums them, and take the rounding out of them in place."""
     refuse(~((probability >= 0) & (probability <= 1 + SUM_TOLERANCE)), probability, place, _NOT_A_PROBABILITY)
-    total = np.einsum("...k->...", probability)
-    refuse(abs(total - 1) > SUM_TOLERANCE, total, place, "the probabilities sum to {:.9g}, not 1")
-    probability /= total[..., None]
+    total = totals(probability) if totals else np.einsum("...k->...", probability)[..., None]
+    sums = total if totals else total[..., 0]
+    refuse(abs(sums - 1) > SUM_TOLERANCE, sums, place, BAD_SUM)
+    probability /= total
 
 
+BAD_SUM = "the probabilities sum to {:.9g}, not 1"
 _NOT_A_PROBABILITY = "the probability {:g} is not between 0 and 1"
 
 
@@ -147,11 +164,22 @@ def check_rewards(reward: np.ndarray, place: Place) -> None:
     refuse(~((reward >= -MAX_REWARD) & (reward <= MAX_REWARD)), reward, place, problem)
 
 
-def successors(next_state: np.ndarray, possible: np.ndarray, place: Place) -> np.ndarray:
+def is_state(value: Any, count: int) -> Any:
+    known = (value >= 0) & (value < count)
+    return known & (value == value // 1) if value.dtype.kind == "f" else known
+
+
+def successors(next_state: np.ndarray, possible: np.ndarray, here: np.ndarray, count: int, place: Place) -> np.ndarray:
     """`next_state` as int32. Padding, which is not `possible`, may hold anything and becomes the state itself."""
-    count = len(next_state)
-    known = (next_state >= 0) & (next_state < count)
-    if next_state.dtype.kind == "f":
-        known &= next_state == np.floor(next_state)
+    with np.errstate(invalid="ignore"):
+        known = is_state(next_state, count)
     refuse(possible & ~known, next_state, place, f"the successor {{}} is not a state from 0 to {count - 1}")
-    return own(np.where(known, next_state, np.arange(count, dtype=np.int32)[:, None, None]), np.int32)
+    return own(next_state if known.all() else np.where(known, next_state, here), np.int32)
+
+
+def sealed(tree: Any) -> Any:
+    """`tree`, whose NumPy arrays can no longer be written to, so that what solvers derive from them stays true."""
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, np.ndarray):
+            leaf.flags.writeable = False
+    return tree

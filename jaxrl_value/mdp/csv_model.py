@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxrl_value.errors import InputError, unknown
 from jaxrl_value.mdp.checks import MAX_REWARD, SUM_TOLERANCE
-from jaxrl_value.mdp.convert import Outcomes, listed_pairs, pad
 from jaxrl_value.mdp.csv_header import REQUIRED, check_header, likeliest_header, records
 from jaxrl_value.mdp.csv_numbers import check_unambiguous, check_whole, decimal_mark, read_number, whole_number
+from jaxrl_value.mdp.outcomes import Outcomes, Stored, arrange, listed_pairs
 from jaxrl_value.mdp.text_map import read_text
 
 FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "x"), True)
@@ -30,7 +30,7 @@ class Transition(NamedTuple):
     terminal: bool
 
 
-def read_transitions(path: Path) -> tuple[Outcomes, dict[str, Any]]:
+def read_transitions(path: Path) -> tuple[Stored, dict[str, Any]]:
     """The outcomes in a file, and the names and legal actions that go with them."""
     text = read_text(path)
     try:
@@ -138,7 +138,7 @@ def _check_sums(rows: list[Transition]) -> None:
             )
 
 
-def _assemble(rows: list[Transition]) -> tuple[Outcomes, dict[str, Any]]:
+def _assemble(rows: list[Transition]) -> tuple[Stored, dict[str, Any]]:
     if not rows:
         raise InputError("There are no transitions below the header.")
     _check_spelling(rows)
@@ -157,6 +157,6 @@ def _assemble(rows: list[Transition]) -> tuple[Outcomes, dict[str, Any]]:
     states, actions = _numbering(list(state)), _numbering(list(action))
     shape = len(states), len(actions)
     pair = np.array([states[name] for name in state]) * len(actions) + [actions[name] for name in action]
-    outcomes = pad(shape, pair, Outcomes([states[name] for name in successor], *columns))
+    outcomes = arrange(shape, pair, Outcomes([states[name] for name in successor], *columns))
     names = {"state_names": tuple(states), "action_names": tuple(actions)}
     return outcomes, {"legal": listed_pairs(shape, pair), "start": rows[0].state, **names}

@@ -116,7 +116,7 @@ frozen_lake_8x8.__wrapped__ = _8x8  # type: ignore[attr-defined]  # gives it tha
 def _walk(grid: Grid, chances: Sequence[float], goal: float, hole: float, step: float, **options: Any) -> MDP:
     """A walk that ends in goals and holes. `chances` are [straight on], or [one side, straight on, the other]."""
     inert = grid.where(grid.inert)
-    check_size(len(inert), 4, len(chances))
+    check_size(len(inert), 4, len(inert) * 4 * len(chances))
     start = grid.where("S") if grid.where("S").any() else ~inert
     if not start.any():
         raise InputError("The map has no cell to start from.")

@@ -7,12 +7,12 @@ import numpy as np
 
 from jaxrl_value.errors import InputError, check_flag
 from jaxrl_value.mdp.checks import check_size, mask, names_states, numbers, state_mask
-from jaxrl_value.mdp.convert import Outcomes, listed_pairs, pad
+from jaxrl_value.mdp.outcomes import Outcomes, Stored, arrange, listed_pairs
 
 _SAY_LAYOUT = "For pymdptoolbox's [actions, states, states], pass action_first=True."
 
 
-def from_arrays(transitions: Any, rewards: Any, terminal: Any, action_first: bool | None) -> Outcomes:
+def from_arrays(transitions: Any, rewards: Any, terminal: Any, action_first: bool | None) -> Stored:
     """The nonzero entries of a dense [S, A, S'] array, or of an [A, S, S'] one."""
     if action_first is not None:
         check_flag("action_first", action_first)
@@ -34,7 +34,7 @@ def from_arrays(transitions: Any, rewards: Any, terminal: Any, action_first: boo
     _check_layout(transitions, dense, paid, action_first)
     if action_first:
         _check_vectors(rewards, dense.shape[:2])
-    check_size(len(dense), dense.shape[1], np.count_nonzero(dense, axis=2).max(initial=1))
+    check_size(len(dense), dense.shape[1], max(np.count_nonzero(dense), 1))
     shape, paid = dense.shape[:2], numbers("R", paid, dense.shape)
     state, action, successor = index = np.nonzero(dense)
     entries = state * shape[1] + action, successor, dense[index]
@@ -78,7 +78,7 @@ def _check_vectors(rewards: Any, shape: tuple[int, ...]) -> None:
         )
 
 
-def from_sparse(transitions: Any, rewards: Any, terminal: Any) -> Outcomes:
+def from_sparse(transitions: Any, rewards: Any, terminal: Any) -> Stored:
     """The stored entries of SciPy matrices."""
     from scipy import sparse
 
@@ -108,8 +108,8 @@ def from_sparse(transitions: Any, rewards: Any, terminal: Any) -> Outcomes:
     )
 
 
-def spread_pairs(transitions: Any, rewards: Any, s_indices: Any, a_indices: Any) -> tuple[Any, np.ndarray]:
-    """QuantEcon's rows for some states and actions as a row for each, and [S, A] rewards that bar the others."""
+def from_pairs(transitions: Any, rewards: Any, terminal: Any, s_indices: Any, a_indices: Any) -> tuple[Stored, Any]:
+    """QuantEcon's rows for some states and actions, and which those are. A terminal state needs none."""
     from scipy import sparse
 
     if s_indices is None or a_indices is None:
@@ -124,13 +124,19 @@ def spread_pairs(transitions: Any, rewards: Any, s_indices: Any, a_indices: Any)
         raise InputError(f"s_indices must be states from 0 to {num_states - 1}, and a_indices whole numbers from 0.")
     shape = num_states, int(action.max()) + 1
     check_size(*shape, 1)
-    pair = np.ravel_multi_index((state, action), shape)
-    if len(np.unique(pair)) < len(pair):
+    pair = np.ravel_multi_index((state, action), shape).astype(np.int32)
+    legal, final = listed_pairs(shape, pair), state_mask("terminal", terminal, num_states)
+    if np.count_nonzero(legal) < len(pair):
         raise InputError("s_indices and a_indices list some state and action twice.")
-    reward = np.full(shape, -np.inf)
-    reward[state, action] = paid
-    entries = sparse.coo_array(rows)
-    return sparse.coo_array((entries.data, (pair[entries.row], entries.col)), (reward.size, num_states)), reward
+    legal[final & ~legal.any(1)] = True
+    order, entries = np.argsort(pair, kind="stable"), sparse.coo_array(rows)
+
+    def reward(asked: np.ndarray, _: np.ndarray) -> np.ndarray:
+        empty = asked[entries.nnz :]
+        row = np.take(order, np.searchsorted(pair[order], empty), mode="clip")
+        return np.concatenate([paid[entries.row], np.where(pair[row] == empty, paid[row], 0)])
+
+    return _outcomes(shape, pair[entries.row], entries.col, entries.data, reward, final, legal=legal), legal
 
 
 def _outcomes(
@@ -141,15 +147,17 @@ def _outcomes(
     reward: Callable[..., np.ndarray],
     final: np.ndarray,
     ends: Callable[..., np.ndarray] | None = None,
-) -> Outcomes:
+    legal: Any = True,
+) -> Stored:
     """The outcomes of a matrix's entries. Entering a `final` state ends an episode, unless `ends` says what does.
 
     An empty row stays in place if its state is final, and may hold no reward of its own, only one that others share.
     Any other keeps its reward, which may make it illegal.
     """
-    empty = np.flatnonzero(~listed_pairs(shape, pair))
+    empty = np.flatnonzero(legal > listed_pairs(shape, pair))
     stays = final[empty // shape[1]]
-    pair, successor = np.concatenate([pair, empty]), np.concatenate([successor, empty // shape[1]])
+    if len(empty):
+        pair, successor = np.concatenate([pair, empty]), np.concatenate([successor, empty // shape[1]])
     paid = reward(pair, successor).astype(np.float64)
     kept, unlisted = np.split(paid, [len(probability)])
     lost = stays & np.isfinite(unlisted) & (unlisted != 0)
@@ -161,7 +169,7 @@ def _outcomes(
         )
     unlisted[stays] = 0
     terminal = ends(pair, successor) if ends else final[successor]
-    return pad(shape, pair, Outcomes(successor, np.concatenate([probability, stays]), paid, terminal))
+    return arrange(shape, pair, Outcomes(successor, np.concatenate([probability, stays]), paid, terminal))
 
 
 def _unbox(value: Any) -> Any:
@@ -190,5 +198,8 @@ def _stack(name: str, matrices: Any) -> Any:
             f"{name} must be [S × A, S], or [S, S] for each action, not {blocks[0].shape}. "
             "If it has rows for only some states and actions, give s_indices and a_indices."
         )
-    check_size(num_states, height // num_states * len(blocks), 1)
-    return sparse.csr_array(sparse.hstack(blocks).reshape((-1, num_states)))
+    check_size(num_states, height // num_states * len(blocks), max(sum(block.nnz for block in blocks), 1))
+    if len(blocks) == 1:
+        return sparse.csr_array(blocks[0])
+    by_action = sparse.vstack([sparse.csr_array(block) for block in blocks], format="csr")
+    return by_action[np.arange(by_action.shape[0]).reshape(len(blocks), -1).T.ravel()]

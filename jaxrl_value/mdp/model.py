@@ -1,6 +1,8 @@
 """The one finite model, which feeds both the solvers and the table-driven environment."""
 
 import dataclasses
+import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,12 +11,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_value.errors import InputError, check_count, unknown
-from jaxrl_value.mdp import checks, convert, labels, matrices
+from jaxrl_value.errors import InputError, check_count, check_flag, unknown
+from jaxrl_value.mdp import checks, functions, labels, matrices, p_tables
+from jaxrl_value.mdp.changes import changed
+from jaxrl_value.mdp.computed import Computed, Program
 from jaxrl_value.mdp.layout import Grid
+from jaxrl_value.mdp.outcomes import Outcomes, Padded, Stored, checked, with_columns
 from jaxrl_value.mdp.precision import Roundoff, is_traced, roundoff
 
 _STATIC = {"static": True}
+MOST_TABULATED = 20_000_000  # outcomes of a function that are stored unless the user says otherwise
+
+
+def _column(name: str) -> Any:
+    return property(lambda mdp: getattr(mdp._padded.columns, name))
 
 
 @jax.tree_util.register_dataclass
@@ -23,13 +33,15 @@ class MDP:
     """A finite Markov decision process, as K outcomes for each of S states and A actions.
 
     Build one with a `from_` constructor, which checks it. An ending belongs to an outcome: its reward is paid, and
-    nothing follows it.
+    nothing follows it. A model with uneven rows stores only its nonzeros, and makes the [S, A, K] arrays when they are
+    read. All arrays are read-only: change them with `replace`.
 
     Attributes:
         next_state: The successor of each outcome, int32 [S, A, K].
         probability: The chance of each outcome, [S, A, K]. Padding has 0.
         reward: What each outcome pays, [S, A, K].
         terminal: Whether each outcome ends the episode, [S, A, K].
+        outcomes: Those four as they are stored: padded, listed, or computed by a function.
         legal: The actions allowed, [S, A]. An illegal one stays in place and pays nothing.
         start: The chance that an episode starts in each state, [S].
         name: What reports call the model.
@@ -47,10 +59,7 @@ class MDP:
         (16, 4, (16, 4, 3))
     """
 
-    next_state: np.ndarray
-    probability: np.ndarray
-    reward: np.ndarray
-    terminal: np.ndarray
+    outcomes: Stored | Computed
     legal: np.ndarray
     start: np.ndarray
     name: str = dataclasses.field(default="MDP", metadata=_STATIC)
@@ -60,16 +69,23 @@ class MDP:
     grid: Grid | None = dataclasses.field(default=None, metadata=_STATIC)
     roundoff: Roundoff | None = None
 
+    next_state, probability, reward, terminal = map(_column, Outcomes._fields)
+
+    @functools.cached_property
+    def _padded(self) -> Padded:
+        outcomes = self.outcomes
+        return outcomes if isinstance(outcomes, Padded) else checks.sealed(outcomes.padded())
+
     @property
     def num_states(self) -> int:
-        return self.next_state.shape[-3]
+        return self.outcomes.pairs[0]
 
     @property
     def num_actions(self) -> int:
-        return self.next_state.shape[-2]
+        return self.outcomes.pairs[1]
 
     def __repr__(self) -> str:
-        return f"MDP({self.name!r}, states × actions × outcomes = {np.shape(self.next_state)})"
+        return f"MDP({self.name!r}, states × actions × outcomes = {(*self.outcomes.pairs, self.outcomes.width)})"
 
     def replace(self, **changes: Any) -> "MDP":
         """A copy with other fields, which may be traced.
@@ -83,18 +99,18 @@ class MDP:
             >>> jv.solve(mdp.replace(reward=3 * mdp.reward), gamma=0.5).v.round(3)
             array([4., 2.])
         """
+        arrays = {name: changes.pop(name) for name in (*Outcomes._fields, "legal", "start") if name in changes}
         mdp = dataclasses.replace(self, **changes)
         axes = ("state", mdp.state_names), ("action", mdp.action_names)
-        mdp = dataclasses.replace(mdp, **{name: labels.aligned(name, x, *axes) for name, x in changes.items()})
-        if "start" in changes and not is_traced(mdp.start) and np.ndim(mdp.start) < 2:
-            mdp = mdp.starting_at(mdp.start)
-        if (
-            "reward" in changes
-            and not is_traced(mdp.reward)
-            and (checks.numbers("reward", mdp.reward) == -np.inf).any()
-        ):
-            mdp = bar_actions(mdp)
-        return mdp
+        arrays = {name: labels.aligned(name, x, *axes) for name, x in arrays.items()}
+        if "start" in arrays:
+            start = arrays.pop("start")
+            is_read = not is_traced(start) and np.ndim(start) < 2
+            mdp = mdp.starting_at(start) if is_read else dataclasses.replace(mdp, start=start)
+        if not arrays:
+            return mdp
+        outcomes, legal = changed(mdp.outcomes, mdp.legal, arrays, mdp.place)
+        return dataclasses.replace(mdp, outcomes=outcomes, legal=legal)
 
     def starting_at(self, start: Any) -> "MDP":
         """A copy whose episodes start elsewhere.
@@ -141,9 +157,9 @@ class MDP:
             >>> np.flatnonzero(jv.make_env("FrozenLake-v1").mdp.finished()).tolist()
             [5, 7, 11, 12, 15]
         """
-        stays = self.next_state == np.arange(self.num_states)[:, None, None]
-        matters = (self.probability > 0) & self.legal[..., None]
-        return ((stays & self.terminal & (self.reward == 0)) | ~matters).all((1, 2))
+        here = np.arange(self.num_states)[:, None]
+        acts = self.outcomes.expect(lambda o, here: (o.next_state != here) | ~o.terminal | (o.reward != 0), here)
+        return ~((acts > 0) & self.legal).any(1)
 
     def place(self, state: int, action: int | None = None) -> str:
         """How an error message points to a state, or to an action in it.
@@ -202,29 +218,42 @@ class MDP:
         axes = ("state", state_names), ("action", action_names)
         next_state = checks.numbers("next_state", labels.aligned("next_state", next_state, *axes))
         probability, reward = labels.aligned("probability", probability, *axes), labels.aligned("reward", reward, *axes)
-        terminal, legal = labels.aligned("terminal", terminal, *axes), labels.aligned("legal", legal, *axes)
-        terminal = False if terminal is None else terminal
+        terminal = False if terminal is None else labels.aligned("terminal", terminal, *axes)
         if next_state.ndim != 3:
             raise InputError(f"next_state must have shape [states, actions, outcomes], not {next_state.shape}.")
         shape = next_state.shape
-        checks.check_size(*shape)
-        if max_steps is not None:
-            check_count("max_steps", max_steps)
-        state_names = checks.names("state_names", state_names, shape[0])
-        draft = cls(
-            next_state=next_state,
-            probability=checks.own(checks.numbers("probability", probability, shape), np.float64),
-            reward=checks.own(checks.numbers("reward", reward, shape), np.float64),
-            terminal=checks.own(checks.mask("terminal", terminal, shape), bool),
-            legal=checks.own(checks.legal_mask(True if legal is None else legal, shape[:2]), bool),
-            start=_start_distribution(start, shape[0], state_names),
-            name=name,
-            max_steps=max_steps,
-            state_names=state_names,
-            action_names=checks.names("action_names", action_names, shape[1]),
-            grid=grid,
-        )
-        return _built_from(_finish(draft), probability, reward)
+        checks.check_size(*shape[:2], math.prod(shape))
+        chances, paid = checks.numbers("probability", probability, shape), checks.numbers("reward", reward, shape)
+        outcomes = Padded(Outcomes(next_state, chances, paid, checks.mask("terminal", terminal, shape)))
+        names = {"name": name, "state_names": state_names, "action_names": action_names}
+        mdp = cls._of(outcomes, legal=legal, start=start, max_steps=max_steps, grid=grid, **names)
+        return _built_from(mdp, probability, reward)
+
+    @classmethod
+    def _of(
+        cls, given: Stored | Program, listed: Any = True, *, legal: Any = None, start: Any = None, **fields: Any
+    ) -> "MDP":
+        """A checked model. Only actions that are both `listed` and `legal` are allowed."""
+        checks.check_concrete(legal, start)
+        if stray := fields.keys() - {"name", "max_steps", "state_names", "action_names", "grid"}:
+            raise TypeError(f"A model takes no keyword {min(stray)!r}.")
+        if fields.get("max_steps") is not None:
+            check_count("max_steps", fields["max_steps"])
+        for kind, count in zip(("state_names", "action_names"), given.pairs, strict=True):
+            fields[kind] = checks.names(kind, fields.get(kind), count)
+        if legal is not None:
+            legal = labels.aligned("legal", legal, ("state", fields["state_names"]), ("action", fields["action_names"]))
+            listed = listed & checks.legal_mask(legal, given.pairs)
+        legal = np.ones(given.pairs, bool) if listed is True else listed
+        start = _start_distribution(start, given.pairs[0], fields["state_names"])
+        draft = cls(given, legal, start, **fields)  # type: ignore[arg-type]
+        outcomes: Stored | Computed
+        if isinstance(given, Program):
+            outcomes = Computed.of(given, legal, draft.place)
+            legal = outcomes.legal
+        else:
+            outcomes, legal = checked(given, legal, given.pairs[0], draft.place)
+        return checks.sealed(dataclasses.replace(draft, outcomes=outcomes, legal=legal))
 
     @classmethod
     def from_arrays(
@@ -248,8 +277,7 @@ class MDP:
         """
         checks.check_concrete(P, R, terminal)
         outcomes = matrices.from_arrays(*_in_order(P, R, terminal, action_first, options), action_first)
-        mdp = cls.from_outcomes(*outcomes, **options)
-        return _built_from(mdp, P, R)
+        return _built_from(cls._of(outcomes, **options), P, R)
 
     @classmethod
     def from_sparse(
@@ -272,19 +300,25 @@ class MDP:
             array([1., 2.])
         """
         checks.check_concrete(P, R, terminal, s_indices, a_indices)
-        listed = s_indices is not None or a_indices is not None
-        rows, paid = matrices.spread_pairs(P, R, s_indices, a_indices) if listed else (P, R)
-        outcomes = matrices.from_sparse(*_in_order(rows, paid, terminal, True, options))
-        return _built_from(cls.from_outcomes(*outcomes, **options), P, R)
+        if s_indices is None and a_indices is None:
+            outcomes, listed = matrices.from_sparse(*_in_order(P, R, terminal, True, options)), True
+        else:
+            terminal = _in_order(None, None, terminal, True, options)[2]
+            outcomes, listed = matrices.from_pairs(P, R, terminal, s_indices, a_indices)
+        return _built_from(cls._of(outcomes, listed, **options), P, R)
 
     @classmethod
-    def from_function(cls, step: Callable[..., Any], num_states: int, num_actions: int, **options: Any) -> "MDP":
+    def from_function(
+        cls, step: Callable[..., Any], num_states: int, num_actions: int, *, store: bool | None = None, **options: Any
+    ) -> "MDP":
         """A model from a JAX function, which runs in 64 bits whatever your JAX settings are.
 
         Args:
             step: From a state and an action to (next_state, probability, reward, terminal), each [K] or a scalar.
             num_states: S.
             num_actions: A.
+            store: Whether to keep the outcomes in memory, or to compute them anew in each sweep. By default, up to 20
+                million are kept.
             **options: The keywords of `from_outcomes`, such as `legal`, `start` and `state_names`.
 
         Example:
@@ -294,9 +328,18 @@ class MDP:
             >>> jv.solve(jv.MDP.from_function(step, num_states=3, num_actions=2), gamma=0.5).v.round(3)
             array([0.5, 1. , 1. ])
         """
-        outcomes, off = convert.from_function(step, num_states, num_actions)
-        mdp = cls.from_outcomes(*outcomes, **options)
-        scale = abs(mdp.reward).max() if off.reward_shift else 1
+        program, wide = functions.trace(step, num_states, num_actions)
+        size = math.prod(program.pairs) * program.width
+        if store is not None:
+            check_flag("store", store)
+        if size <= MOST_TABULATED if store is None else store:
+            checks.check_padding(*program.pairs, program.width)
+            mdp = cls.from_outcomes(*program.table(np.arange(num_states)), **options)
+        else:
+            mdp = cls._of(program, **options)
+        off, outcomes, scale = functions.measure_roundoff(program, wide), mdp.outcomes, 1
+        if off.reward_shift:
+            scale = max(outcomes.means[2:]) if isinstance(outcomes, Computed) else abs(mdp.reward).max()
         return _rounded(mdp, off._replace(reward_shift=off.reward_shift / scale) if scale else Roundoff(0, 0, 1, 0))
 
     @classmethod
@@ -317,7 +360,7 @@ class MDP:
         if getattr(core, "fickle_passenger", False):
             raise InputError("Taxi with fickle_passenger has no exact model: its table leaves out the change of mind.")
         table = getattr(core, "P", core)
-        outcomes, legal = convert.from_table(table)
+        outcomes, legal = p_tables.from_table(table)
         found: dict[str, Any] = {"legal": legal, "start": getattr(core, "initial_state_distrib", None)}
         if spec := getattr(env, "spec", None):
             found |= {"name": spec.id, "max_steps": spec.max_episode_steps}
@@ -326,9 +369,12 @@ class MDP:
 
             check_subclass(core, outcomes, None if "start" in options else found["start"])
         if core is not env:
-            reward, found["max_steps"] = apply_wrappers(env, outcomes.reward)
-            outcomes = outcomes._replace(reward=reward)
-        return _built_from(cls.from_outcomes(*outcomes, **found | options), table, (table, outcomes.reward))
+            reward, found["max_steps"] = apply_wrappers(env, outcomes.columns.reward)
+            outcomes = with_columns(outcomes, reward=reward)
+        outcomes = with_columns(
+            outcomes, terminal=checks.mask("terminal", ends := outcomes.columns.terminal, ends.shape)
+        )
+        return _built_from(cls._of(outcomes, **found | options), table, (table, outcomes.columns.reward))
 
     @classmethod
     def from_csv(cls, path: str | os.PathLike[str], **options: Any) -> "MDP":
@@ -351,7 +397,7 @@ class MDP:
 
         outcomes, found = read_transitions(Path(path))
         start = options.pop("start", None)
-        mdp = cls.from_outcomes(*outcomes, **found | options)
+        mdp = cls._of(outcomes, **found | options)
         return mdp if start is None else mdp.starting_at(start)
 
 
@@ -374,38 +420,6 @@ def _built_from(mdp: MDP, probability: Any, reward: Any) -> MDP:
 
 def _rounded(mdp: MDP, off: Roundoff) -> MDP:
     return dataclasses.replace(mdp, roundoff=Roundoff(*(np.array(x, float) for x in off))) if any(off) else mdp
-
-
-def bar_actions(mdp: MDP) -> MDP:
-    """`mdp` with its rewards of -inf made illegal actions. As padding beside real outcomes, they bar nothing."""
-    shape = mdp.next_state.shape
-    reward = checks.numbers("reward", mdp.reward, shape)
-    possible = checks.numbers("probability", mdp.probability, shape) > 0
-    barred = reward == -np.inf
-    legal = checks.legal_mask(mdp.legal, shape[:2]) & ~(barred & (possible | ~possible.any(-1, keepdims=True))).any(-1)
-    if not is_traced(legal):
-        _check_choice(legal, mdp)
-    return dataclasses.replace(mdp, reward=reward.__array_namespace__().where(barred, 0, reward), legal=legal)
-
-
-def _check_choice(legal: np.ndarray, mdp: MDP) -> None:
-    checks.refuse(~legal.any(axis=1), legal, mdp.place, "it has no legal action")
-
-
-def _finish(draft: MDP) -> MDP:
-    """Check a model whose arrays are our own copies, and make its illegal actions harmless."""
-    possible = draft.probability > 0
-    if np.isneginf(draft.reward).any():
-        draft = bar_actions(draft)
-    _check_choice(draft.legal, draft)
-    illegal = np.nonzero(~draft.legal)
-    draft.probability[illegal] = np.arange(draft.probability.shape[2]) == 0
-    draft.reward[illegal], draft.terminal[illegal] = 0, False
-    checks.normalize(draft.probability, draft.place)
-    checks.check_rewards(draft.reward, draft.place)
-    next_state = checks.successors(draft.next_state, possible & draft.legal[..., None], draft.place)
-    next_state[illegal] = illegal[0][:, None]
-    return draft.replace(next_state=next_state)
 
 
 def _start_distribution(start: Any, num_states: int, state_names: tuple[str, ...] | None) -> np.ndarray:

@@ -5,7 +5,7 @@ made outside the function keeps its 32 bits.
 """
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -27,7 +27,7 @@ class Widened(NamedTuple):
     program: core.ClosedJaxpr
     narrow: bool  # an operation needs its float32, so the floats stay as they were
     # For each constant that float32 has rounded, the programs in which it is off by as much again.
-    variants: Iterable[Iterator[core.ClosedJaxpr]]
+    variants: Callable[[], Iterator[Iterator[core.ClosedJaxpr]]]
 
 
 def widen(program: core.ClosedJaxpr, most_entries: int) -> Widened:
@@ -35,21 +35,23 @@ def widen(program: core.ClosedJaxpr, most_entries: int) -> Widened:
     rewriter = _Rewriter()
     jaxpr = rewriter.body(program)
     if rewriter.stuck:
-        return Widened(_Rewriter(floats=False).rewrite(program), True, [])
+        return Widened(_Rewriter(floats=False).rewrite(program), True, lambda: iter(()))
     inner = rewriter.rounded
     tables = rewriter.rewrite(program.consts)
 
-    def vary_inner(index: int) -> Iterator[core.ClosedJaxpr]:
-        yield core.ClosedJaxpr(_Rewriter(nudged=index).body(program), tables)
+    @functools.cache
+    def vary_inner(index: int) -> core.ClosedJaxpr:
+        return core.ClosedJaxpr(_Rewriter(nudged=index).body(program), tables)
+
+    errors = [_as_written(table)[1] if _is_float32(table) else np.zeros(0) for table in program.consts]
 
     def vary_table(index: int, error: np.ndarray, signs: Iterable[np.ndarray]) -> Iterator[core.ClosedJaxpr]:
         for sign in signs:
             yield core.ClosedJaxpr(jaxpr, [*tables[:index], tables[index] + sign * error, *tables[index + 1 :]])
 
     def variants() -> Iterator[Iterator[core.ClosedJaxpr]]:
-        yield from map(vary_inner, range(inner))
-        for index, table in enumerate(program.consts):
-            error = _as_written(table)[1] if _is_float32(table) else np.zeros(0)
+        yield from (iter([vary_inner(index)]) for index in range(inner))
+        for index, error in enumerate(errors):
             position, entries = np.arange(error.size).reshape(error.shape), np.flatnonzero(error)
             if len(entries) <= most_entries:
                 yield from (vary_table(index, error, [position == entry]) for entry in entries)
@@ -57,7 +59,7 @@ def widen(program: core.ClosedJaxpr, most_entries: int) -> Widened:
                 bits = range(error.size.bit_length() + 1)
                 yield vary_table(index, error, (1 - 2 * (position >> bit & 1) for bit in bits))
 
-    return Widened(core.ClosedJaxpr(jaxpr, tables), False, variants())
+    return Widened(core.ClosedJaxpr(jaxpr, tables), False, variants)
 
 
 class _Rewriter:

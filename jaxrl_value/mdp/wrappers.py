@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import wrappers
 
 from jaxrl_value.errors import InputError
-from jaxrl_value.mdp.convert import Outcomes
+from jaxrl_value.mdp.outcomes import Stored
 
 _RESETS, _STEPS = 200, 3_000  # with which a subclass is tried
 
@@ -41,7 +41,7 @@ def apply_wrappers(env: Any, reward: np.ndarray) -> tuple[np.ndarray, int | None
     return reward, limit
 
 
-def check_subclass(core: Any, outcomes: Outcomes, start: Any) -> None:
+def check_subclass(core: Any, stored: Stored, start: Any) -> None:
     """Refuse an environment whose own `step` or `reset`, in place of an inherited one, is seen to leave its table.
 
     The state is the attribute `s`, as in Gymnasium's own. With no `start`, any first state will do.
@@ -73,6 +73,7 @@ def check_subclass(core: Any, outcomes: Outcomes, start: Any) -> None:
             seen[env.s] += 1
         if seen[due == 0].any() or (abs(seen - due) > 6 * np.sqrt(due) + 6).any():
             raise refusal("reset does not start episodes as initial_state_distrib says")
+    outcomes = stored.padded().columns
     possible = outcomes.probability > 0
     entered = np.union1d(outcomes.next_state[possible & (outcomes.terminal == 0)], [env.s])
     pairs = np.argwhere(possible.any(-1) & np.isin(np.arange(len(possible)), entered)[:, None])

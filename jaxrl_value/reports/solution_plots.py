@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from jaxrl_value.mdp.layout import WALL, Grid
 from jaxrl_value.mdp.model import MDP
 from jaxrl_value.reports.solution_text import flat_grid, printable
-from jaxrl_value.solvers.solution import Solution
+from jaxrl_value.solvers.questions import Solution
 
 MOST_LABELS = 16  # cells along a side of a grid that has room for numbers
 MOST_ARROWS = 40  # along a side; a larger grid shows a sample

@@ -7,7 +7,7 @@ import numpy as np
 from jaxrl_value.errors import InputError
 from jaxrl_value.mdp.layout import ARROWS, WALL, Grid
 from jaxrl_value.mdp.model import MDP
-from jaxrl_value.solvers.solution import Solution
+from jaxrl_value.solvers.questions import Solution
 
 MOST_ROWS = 60
 WIDEST_VALUES = 12  # columns of a grid
@@ -67,7 +67,7 @@ def _table(mdp: MDP, solution: Solution) -> str:
 
 def equations(mdp: MDP, gamma: float, policy: np.ndarray | None = None) -> list[str]:
     """Bellman's optimality equations, or for [S, A] probabilities his expectation equations in linear form."""
-    if np.count_nonzero(mdp.probability) > MOST_TERMS:
+    if mdp.outcomes.size > 1000 * MOST_TERMS or np.count_nonzero(mdp.outcomes.rows().columns.probability) > MOST_TERMS:
         raise InputError(f"The model is too large to write its equations out: the limit is {MOST_TERMS:,} outcomes.")
     if policy is not None:
         return [_linear(mdp, gamma, state, policy[state]) for state in range(mdp.num_states)]

@@ -1,28 +1,178 @@
-"""Solving a problem whose discount is below 1, on concrete arrays."""
+"""Solving a concrete problem whose discount is below 1. Each step is chosen by what it costs and has lately gained."""
+
+import math
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from jaxrl_value.solvers.bellman import Estimate, Problem, backup, enclose, greedy, without_endings
-from jaxrl_value.solvers.iterative import patience, sweep_to
+from jaxrl_value.backend.devices import tuned_for_accelerator
+from jaxrl_value.mdp import precision
+from jaxrl_value.solvers import focus
+from jaxrl_value.solvers.bellman import (
+    Estimate,
+    Problem,
+    backup,
+    enclose,
+    floor,
+    follow,
+    greedy,
+    has_choice,
+    repeat,
+    sweep,
+    zeros,
+)
+from jaxrl_value.solvers.equations import Band, Equations, Solver
+from jaxrl_value.solvers.iterative import iterate, sweep_to
+from jaxrl_value.solvers.matrix import Matrix
 from jaxrl_value.solvers.policy_iteration import policy_iteration
+from jaxrl_value.solvers.problems import for_jax
+
+# Costs are counted in the nonzeros that a sweep reads in the same time.
+CALL = 12_000  # of one backup in Python, whatever its size
+ROUND = 130_000  # likewise, of finding a policy and setting it up
+LEAST_BAND = 100  # for each state, of the narrowest equations
+MOST_CALLS = 30_000  # sweeps of a small model, after which compiling them pays
+WORTH_AN_ACCELERATOR = 5_000_000  # nonzeros
+TINY = 200  # states up to which exact values cost no more than close ones
+PATIENCE = 0.7  # the cost of following a policy, over that of finding it
+RENT = 3  # the most that equations may cost, over what has been spent since the last
+SLOW = 2_000  # sweeps of one policy, past which any equations are cheaper
+MOST_PAIRS = 16  # of sweeps between two looks at the error
 
 
 def solve_discounted(problem: Problem, method: str, tol: float, max_iterations: int) -> Estimate:
-    """The values by `method`. "auto" sweeps, and goes over to policy iteration if that is slow."""
-    if method == "policy_iteration":
-        return _by_policy_iteration(problem, np.zeros(len(problem.reward)), max_iterations)
-    budget = patience(problem, method, max_iterations)
-    swept = jax.device_get(sweep_to(without_endings(problem), method, tol, budget))
-    if swept.bound <= tol or swept.iterations < budget or budget == max_iterations:
-        return swept
-    finished = _by_policy_iteration(problem, swept.v, max_iterations - budget)
-    return finished._replace(iterations=budget + finished.iterations)
+    """The values by `method`."""
+    v = zeros(problem)
+    if method == "policy_iteration" or (method == "auto" and len(v) <= TINY and isinstance(problem.steps, Matrix)):
+        v, iterations = policy_iteration(problem, v, greedy(problem, v)[1], max_iterations)
+        backed_up = backup(problem, v)
+        error = enclose(problem, v, backed_up)
+        return Estimate(backed_up + error.shift, error.bound, iterations)
+    # Past this many sweeps, γⁿ is below the precision, and only rounding can still keep the values moving.
+    limit = int(min(max_iterations, 80 / max(1 - problem.discounts[1], 1e-300)))
+    v, done = v if method == "value_iteration" else floor(problem), 0
+    if problem.steps.size >= WORTH_AN_ACCELERATOR and uses_accelerator() and (arrays := for_jax(problem)):
+        with precision.float64():
+            found = jax.device_get(sweep_to(jax.device_put(arrays), method, tol, budget := min(limit, 5 * SLOW)))
+        if found.bound <= tol or found.iterations < budget or budget == limit:
+            return found
+        v, done = found.v, budget
+    if method == "value_iteration":
+        found = by_values(problem, v, tol, limit - done)
+    else:
+        found = _by_policies(problem, v, tol, limit - done, freely=method == "auto")
+    return found._replace(iterations=done + found.iterations)
 
 
-def _by_policy_iteration(problem: Problem, v: np.ndarray, max_iterations: int) -> Estimate:
-    problem = jax.device_get(problem)
-    v, iterations = policy_iteration(problem, v, greedy(problem, v), max_iterations)
-    backed_up = backup(problem, v)
-    error = enclose(problem, v, backed_up)
-    return Estimate(backed_up + error.shift, error.bound, iterations)
+def uses_accelerator() -> bool:
+    return tuned_for_accelerator() and precision.has_float64()
+
+
+def by_values(problem: Problem, v: np.ndarray, tol: float, limit: int) -> Estimate:
+    """Value iteration from `v`."""
+    done = 0
+    while True:
+        pairs = min(done // 8, MOST_PAIRS, (limit - done - 1) // 2)
+        before = sweep(problem, v, pairs)
+        v, done = backup(problem, before), done + 2 * pairs + 1
+        error = enclose(problem, before, v)
+        if error.bound <= tol or error.stalled or done >= limit:
+            return Estimate(v + error.shift, error.bound, done)
+        if done > MOST_CALLS and problem.steps.size < CALL and (arrays := for_jax(problem)):
+            with precision.float64():
+                found = jax.device_get(iterate(arrays, v, tol, limit - done))
+            return found._replace(iterations=done + found.iterations)
+
+
+def _by_policies(problem: Problem, v: np.ndarray, tol: float, limit: int, freely: bool) -> Estimate:
+    """Modified policy iteration from `v`. If it goes `freely`, it may also solve equations, or some states alone."""
+    freely &= isinstance(problem.steps, Matrix)
+    evaluation, done, pairs, focusing = (
+        _Evaluation(problem, tol, freely),
+        0,
+        0,
+        freely and len(v) >= focus.FEWEST_STATES,
+    )
+    bound = np.inf
+    while True:
+        before, (v, policy), done = v, greedy(problem, v), done + 1
+        error = enclose(problem, before, v)
+        if error.bound <= tol or error.stalled or done >= limit:
+            return Estimate(v + error.shift, error.bound, done)
+        focusing &= done <= 2 or error.bound < bound / 2
+        bound = error.bound
+        states = focus.outliers(v - before) if focusing and done + 2 <= limit else None
+        focusing &= states is not None or done == 1
+        if states is not None and (part := focus.isolate(problem, v, states)):
+            v[states] = _by_policies(part, v[states], tol / 4, limit, freely).v
+            v, done = backup(problem, v), done + 1  # the other states hear the news
+            continue
+        v, gained = evaluation.run(v, policy, bound)
+        # Where news must cross the model one improvement at a time, as in a maze, full sweeps carry it faster.
+        pairs = min(pairs // 2 if gained else 2 * pairs + 1, MOST_PAIRS, (limit - done - 1) // 2)
+        v, done = sweep(problem, v, pairs), done + 2 * pairs
+
+
+class _Evaluation:
+    """Follows one greedy policy after another, each for about as long as finding the next one takes.
+
+    Equations give a policy's values at once, but nobody knows how many policies are to come. So they are solved only
+    when a good part of their cost has been spent in other ways since the last time.
+    """
+
+    def __init__(self, problem: Problem, tol: float, freely: bool) -> None:
+        self.problem, self.tol, self.freely = problem, tol, freely
+        self.policy: np.ndarray | None = None
+        self.chain, self.equations = problem, Equations()
+        self.stays, self.usual, self.spent, self.price = 0, 4, 0.0, 0.0
+
+    def run(self, v: np.ndarray, policy: np.ndarray, bound: float) -> tuple[np.ndarray, bool]:
+        """Values nearer to those of `policy`, and whether they were worth the setting up."""
+        problem, choice = self.problem, has_choice(self.problem)
+        changed = len(v) if self.policy is None else np.count_nonzero(policy != self.policy)
+        if changed:
+            self.chain = follow(problem, policy) if choice else problem
+            self.sweeper = _sweeper(self.chain)
+        self.policy, self.stays, chain = policy, 0 if changed else self.stays + 1, self.chain
+        cost = CALL / 4 + chain.steps.size + len(v)
+        improving = ROUND + problem.steps.size + 3 * problem.reward.size + 3 * chain.steps.size + 20 * len(v)
+        self.spent += improving
+        budget = PATIENCE * improving / cost * 2 ** min(self.stays, 10)
+        target = max(self.tol / 2, bound * min(0.1, 0.1 * changed / len(v)) * choice)
+        done, times, last = 0, int(min(self.usual, budget)), bound
+        while True:
+            before, v = self.sweeper(v, times)
+            error, done = enclose(chain, before, v), done + times
+            self.spent += times * cost
+            if error.bound <= target or error.stalled:
+                self.usual = max(done // 2, 4)
+                return v, done > 4 or error.bound > bound * 1e-3
+            rate = min(math.log(error.bound / last) / times, math.log(chain.discounts[1]) - 1e-300)
+            last, self.usual = error.bound, done
+            if self.freely and (solve := self._solver(math.log(self.tol / last) / rate * cost, cost)):
+                self.usual = 4 if self.price < RENT * improving else done
+                return before + solve(v - before), True
+            if done > 0.7 * budget:
+                return v, True
+            times = int(min(math.log(target / last) / rate, budget - done, 8 * done)) + 1
+
+    def _solver(self, sweeping: float, cost: float) -> Solver | None:
+        """A solver of the chain's equations, if it is due and costs much less than the `sweeping` that is left."""
+        steps = self.chain.steps
+        affordable = min(self.spent * RENT, sweeping / 3)
+        if affordable < max(self.price, LEAST_BAND * len(self.chain.reward)):
+            return None
+        band = Band.of(steps.whole)
+        self.price = min(band.cost(), SLOW * cost)
+        if affordable < self.price:
+            return None
+        self.spent = 0.0
+        return self.equations.of(steps.whole, self.chain.gamma, band)
+
+
+def _sweeper(chain: Problem) -> Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]:
+    """A function that backs values up a number of times, and gives the last two."""
+    if isinstance(chain.steps, Matrix):
+        return chain.steps.sweeper(chain.reward[:, 0], chain.gamma)
+    return lambda v, times: repeat(times, lambda last: (last[1], backup(chain, last[1])), (v, v))

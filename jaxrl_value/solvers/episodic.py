@@ -8,18 +8,31 @@ import contextlib
 import functools
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
+from jaxrl_value.backend.sparse import CSR
 from jaxrl_value.errors import InputError
 from jaxrl_value.mdp.checks import Place
 from jaxrl_value.mdp.precision import Roundoff
 from jaxrl_value.solvers import graph
-from jaxrl_value.solvers.bellman import Estimate, Problem, action_values, backup, follow, greedy, rounding
-from jaxrl_value.solvers.iterative import iterate, patience
+from jaxrl_value.solvers.bellman import (
+    Estimate,
+    Problem,
+    action_values,
+    backup,
+    follow,
+    greedy,
+    has_choice,
+    rounding,
+    zeros,
+)
+from jaxrl_value.solvers.choices import Uneven, states_of
+from jaxrl_value.solvers.discounted import by_values
+from jaxrl_value.solvers.matrix import Matrix
 from jaxrl_value.solvers.policy_iteration import policy_iteration
 from jaxrl_value.solvers.ties import make_progress, normalize
 
+SMALL = 1000  # states up to which "auto" solves equations from the start
 _ADVICE = "Use a gamma below 1, or a horizon."
 
 
@@ -29,7 +42,7 @@ class Episodic:
     def __init__(self, problem: Problem, place: Place) -> None:
         self.original, self.place = problem, place
         self.idle, label = graph.endless(problem, problem.reward == 0)
-        members = np.flatnonzero(self.idle.any(1))
+        members = np.flatnonzero(problem.choices.count(self.idle))
         self.members = members[np.argsort(label[members], kind="stable")]
         _, first, sizes = np.unique(label[self.members], return_index=True, return_counts=True)
         self.first, self.sizes = np.repeat(first, sizes), np.repeat(sizes, sizes)
@@ -54,28 +67,38 @@ class Episodic:
         """Replace each set of states among which one can idle for free by a binary tree over them.
 
         All of them have one value: that of their best way out, or 0 for staying. So every step into the set goes to
-        the root, a member's idle actions and one new action go to its two children, and a missing child ends.
+        the root, a member's idle actions give way to two that go to its children, and a missing child ends.
         """
         if not len(self.members):
             return problem
-        next_state, probability, terminal, reward = (
-            np.concatenate([table, table[:, :1]], axis=1)
-            for table in (self.root[problem.next_state], problem.probability, problem.terminal, problem.reward)
-        )
-        reward[:, -1] = -np.inf
-        member, action = np.nonzero(np.pad(self.idle[self.members], ((0, 0), (0, 1)), constant_values=True))
-        child = 2 * (member - self.first[member]) + 1 + (action == self.idle.shape[1])
+        from scipy import sparse
+
+        kept = np.flatnonzero(~self.idle & np.isfinite(problem.reward))
+        steps, count = problem.steps.whole.take(kept), len(self.root)
+        steps = steps._replace(indices=self.root[steps.indices]).scipy()
+        member = np.repeat(np.arange(len(self.members)), 2)
+        child = 2 * (member - self.first[member]) + 1 + np.arange(len(member)) % 2
         missing = child >= self.sizes[member]
-        pair = self.members[member], action
-        next_state[pair] = self.members[self.first[member] + np.where(missing, 0, child), None]
-        probability[pair] = np.arange(probability.shape[2]) == 0
-        terminal[pair], reward[pair] = missing[:, None], 0
-        return problem._replace(next_state=next_state, probability=probability, terminal=terminal, reward=reward)
+        (present,) = np.nonzero(~missing)
+        links = np.ones(len(present), steps.dtype), (present, self.members[(self.first[member] + child)[present]])
+        state = np.concatenate([states_of(problem.choices, self.idle)[kept], self.members[member]])
+        order = np.argsort(state, kind="stable")
+        choices = Uneven(np.searchsorted(state[order], np.arange(count + 1)))
+        steps = sparse.vstack([steps, sparse.csr_array(links, (len(member), count))], format="csr")[order]
+        reward = np.concatenate([problem.reward.ravel()[kept], np.zeros(len(member))])[order]
+        ending = np.concatenate([0.0 * kept if problem.ending is None else problem.ending.ravel()[kept], missing])[
+            order
+        ]
+        steps, discounts = (
+            Matrix.of(CSR.of(steps), choices, reward.shape),
+            (np.float64(0), 1 + np.float64(problem.unit)),
+        )
+        return problem._replace(steps=steps, choices=choices, reward=reward, ending=ending, discounts=discounts)
 
     def solve(self, problem: Problem, method: str, max_iterations: int) -> Estimate:
         """The values of the restated problem, or of one like it, down to rounding."""
         settle = functools.partial(self._settle, method=method, max_iterations=max_iterations)
-        v, iterations = settle(problem, np.zeros(len(problem.reward)))
+        v, iterations = settle(problem, zeros(problem))
         bound = _prove(problem, v, lambda nudged: settle(nudged, v)[0]) if iterations < max_iterations else np.inf
         return Estimate(v, bound, iterations)
 
@@ -89,13 +112,14 @@ class Episodic:
 
     def _settle(self, problem: Problem, v: np.ndarray, method: str, max_iterations: int) -> tuple[np.ndarray, int]:
         sweeps = 0
-        if method != "policy_iteration" and self.sweeps_help:
-            budget = patience(problem, method, max_iterations)
-            v, _, sweeps = jax.device_get(iterate(problem, v, 0.0, budget))
+        if method != "policy_iteration" and self.sweeps_help and (method != "auto" or len(v) > SMALL):
+            patience = 10_000 if has_choice(problem) else 2_000  # with one action, equations are solved only once
+            budget = min(max_iterations, patience) if method == "auto" else max_iterations
+            v, _, sweeps = by_values(problem, v, 0.0, budget)
             if sweeps < budget or budget == max_iterations:
                 return v, sweeps
             self.sweeps_help = False
-        policy = greedy(problem, v)
+        policy = greedy(problem, v)[1]
         policy = np.where(self._ends_under(follow(problem, policy)), policy, self.safe)
         v, evaluations = policy_iteration(problem, v, policy, max_iterations - sweeps, self._refuse_endless)
         return v, sweeps + evaluations
@@ -118,11 +142,12 @@ class Episodic:
 
         Where rounding could decide what is tied, the values are found again from rewards that have no unit.
         """
-        gap, slack = q.max(1, keepdims=True) - q, rounding(self.original, q.max(1))
+        top = self.original.choices.best(q)
+        gap, slack = self.original.choices.spread(top) - q, rounding(self.original, top)
         if max_iterations > 0 and ((gap > slack) & (gap < 1e5 * slack)).any():
             problem = normalize(self.original)
             with contextlib.suppress(InputError):  # their last bits may make a cycle gain that only broke even
-                v, iterations = self._settle(self.restate(problem), np.zeros(len(q)), method, max_iterations)
+                v, iterations = self._settle(self.restate(problem), zeros(problem), method, max_iterations)
                 if iterations < max_iterations:
                     return make_progress(problem, action_values(problem, v[self.root]), self.idle)[1]
         return make_progress(self.original, q, self.idle)[1]

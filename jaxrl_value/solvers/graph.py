@@ -2,47 +2,34 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_value.mdp.precision import is_traced
-from jaxrl_value.solvers.bellman import Array, Problem, best, compiled, expect, first_best
-
-
-def continuation(problem: Problem) -> Any:
-    """P(s' | s, a) for the outcomes that do not end, as a CSR matrix with a row for each state × A + action."""
-    from scipy import sparse
-
-    num_states, num_actions, width = problem.next_state.shape
-    weight = np.where(problem.terminal, 0, problem.probability).ravel()
-    rows = np.arange(0, weight.size + 1, width, dtype=np.int32)
-    matrix = sparse.csr_array((weight, problem.next_state.flatten(), rows), (num_states * num_actions, num_states))
-    matrix.eliminate_zeros()
-    return matrix
+from jaxrl_value.mdp.outcomes import Array, Outcomes
+from jaxrl_value.solvers.bellman import Problem, ahead, at_successor, onward, while_loop
+from jaxrl_value.solvers.choices import states_of
+from jaxrl_value.solvers.matrix import Matrix
 
 
 def can_end(problem: Problem) -> Array:
-    """Which actions may end the episode, [S, A]."""
-    return expect(problem.probability, lambda ends: ends, problem.terminal) > 0
+    """Which choices may end the episode."""
+    xp = problem.reward.__array_namespace__()
+    return xp.zeros(problem.reward.shape, bool) if problem.ending is None else problem.ending > 0
 
 
-@compiled
-def _links(problem: Problem, allowed: Array) -> Array:
-    """The outcomes by which `allowed` actions may go on, [S, A, K]."""
-    return allowed[..., None] & ~problem.terminal & (problem.probability > 0)
+def state_graph(problem: Problem, allowed: np.ndarray) -> Any:
+    """The [S, S] matrix of where the `allowed` choices may lead. An entry may be repeated."""
+    rows = np.flatnonzero(allowed)
+    links, first = problem.steps.whole.take(rows), np.searchsorted(rows, problem.choices.offsets(allowed))
+    return links._replace(indptr=links.indptr[first]).scipy()
 
 
-def _state_graph(problem: Problem, allowed: Array) -> Any:
-    """The [S, S] matrix of where the `allowed` actions may lead."""
-    from scipy import sparse
+def components(problem: Problem, allowed: np.ndarray) -> np.ndarray:
+    """A label for each state, shared by those that can reach each other by `allowed` choices."""
+    from scipy.sparse import csgraph
 
-    links, size = np.asarray(_links(problem, allowed)), len(allowed)
-    rows = np.arange(0, links.size + 1, links.size // size, dtype=np.int32)
-    matrix = sparse.csr_array((links.flatten(), np.asarray(problem.next_state).flatten(), rows), (size, size))
-    matrix.eliminate_zeros()
-    matrix.sum_duplicates()
-    return matrix
+    links = state_graph(problem, allowed)
+    links.sum_duplicates()
+    return csgraph.connected_components(links, connection="strong")[1]
 
 
 def way_out(problem: Problem, allowed: Array, ends: Array) -> tuple[Array, Array]:
@@ -51,77 +38,80 @@ def way_out(problem: Problem, allowed: Array, ends: Array) -> tuple[Array, Array
     A state that has no way out gets its first allowed action.
     """
     ends = ends & allowed
-    distance = (_distance_by_sweeps if is_traced(allowed) else _distance_by_search)(problem, allowed, ends)
+    search = _distance_by_search if isinstance(problem.steps, Matrix) else _distance_by_sweeps
+    distance = search(problem, allowed, problem.choices.count(ends) > 0)
     return distance < np.inf, _approach(problem, allowed, ends, distance)
 
 
-def _distance_by_search(problem: Problem, allowed: Array, ends: Array) -> np.ndarray:
-    """The fewest steps from each state to one that has an action in `ends`."""
+def _distance_by_search(problem: Problem, allowed: Array, last: Array) -> np.ndarray:
+    """The fewest steps from each state to one of the `last`."""
     from scipy.sparse import csgraph
 
-    backward, last = _state_graph(problem, allowed).T.tocsr(), np.flatnonzero(np.asarray(ends).any(1))
-    return csgraph.dijkstra(backward, indices=last, unweighted=True, min_only=True)
+    if not last.any():
+        return np.full(len(last), np.inf)
+    backward = state_graph(problem, allowed).T.tocsr()
+    return csgraph.dijkstra(backward, indices=np.flatnonzero(last), unweighted=True, min_only=True)
 
 
-def _distance_by_sweeps(problem: Problem, allowed: Array, ends: Array) -> Array:
-    """The same under jit, at one sweep for each step of the longest distance."""
-    links = _links(problem, allowed)
+def _distance_by_sweeps(problem: Problem, allowed: Array, last: Array) -> Array:
+    """The same with no matrix, at one sweep for each step of the longest distance."""
+    xp = last.__array_namespace__()
 
-    def relax(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        before = carry[0]
-        after = jnp.minimum(before, 1 + jnp.where(links, before[problem.next_state], np.inf).min((1, 2)))
-        return after, (after < before).any()
+    def widen(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        distance, steps, _ = carry
+        found = (distance == np.inf) & (allowed & (ahead(problem.steps, 1.0 * (distance < np.inf)) > 0)).any(1)
+        return xp.where(found, steps, distance), steps + 1, found.any()
 
-    return jax.lax.while_loop(lambda carry: carry[1], relax, (jnp.where(ends.any(1), 0.0, np.inf), True))[0]
+    return while_loop(lambda carry: carry[2], widen, (xp.where(last, 0.0, np.inf), xp.float64(1), last.any()))[0]
 
 
-@compiled
 def _approach(problem: Problem, allowed: Array, ends: Array, distance: Array) -> Array:
-    """Of the actions that may get nearer, the one with the least expected distance. A dead end counts as furthest."""
-    xp = distance.__array_namespace__()
+    """Of the choices that may get nearer, the one with the least expected distance. A dead end counts as furthest."""
+    xp, choices = distance.__array_namespace__(), problem.choices
+    if xp is np and (choices.count(allowed) == 1).all():
+        return choices.top(allowed)[1]
     furthest = 2 * xp.where(distance < np.inf, distance, 0).max() + 2
+    capped, ending = xp.minimum(distance, furthest), 0 if problem.ending is None else problem.ending
 
-    def ahead(next_state: Array, terminal: Array) -> Array:
-        return xp.where(terminal, furthest, xp.minimum(xp.take(distance, next_state, mode="clip"), furthest))
+    def gets_nearer(outcomes: Outcomes, here: Array) -> Array:
+        return onward(outcomes, at_successor(capped, outcomes) < here)
 
-    def mean(quantity: Any, *tables: Array) -> Array:
-        return expect(problem.probability, quantity, *tables, problem.next_state, problem.terminal)
-
-    nearer = mean(lambda here, *outcome: ahead(*outcome) < here, distance[:, None, None]) > 0
-    arrival = xp.where(ends, (furthest + 1) * mean(lambda _, terminal: terminal), 0)
-    merit = xp.where(allowed & (ends | nearer), arrival - mean(ahead), -np.inf)
-    return first_best(xp.where(distance[:, None] < np.inf, merit >= best(merit)[:, None] - 1e-9 * furthest, allowed))
+    nearer = problem.steps.expect(gets_nearer, choices.spread(distance)) > 0
+    merit = xp.where(ends, ending, -furthest * ending) - ahead(problem.steps, capped)
+    merit = xp.where(allowed & (ends | nearer), merit, -np.inf)
+    near_best = merit >= choices.spread(choices.best(merit)) - 1e-9 * furthest
+    return choices.top(xp.where(choices.spread(distance < np.inf), near_best, allowed))[1]
 
 
 def can_stay(problem: Problem, allowed: Array) -> Array:
-    """The `allowed` actions after which there is always another, [S, A], under jit."""
+    """The `allowed` actions after which there is always another, [S, A], by sweeps."""
 
     def prune(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         before = carry[0]
-        after = before & ~(_links(problem, before) & ~before.any(1)[problem.next_state]).any(2)
+        after = before & ~(ahead(problem.steps, 1.0 * ~before.any(1)) > 0)
         return after, (after != before).any()
 
-    return jax.lax.while_loop(lambda carry: carry[1], prune, (allowed, allowed.any()))[0]
+    return while_loop(lambda carry: carry[1], prune, (allowed, allowed.any()))[0]
 
 
 def endless(problem: Problem, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The maximal end components: sets of states among which `allowed` actions can circle for ever.
+    """The maximal end components: sets of states among which `allowed` choices can circle for ever.
 
-    Returns the actions that do so, [S, A], and a label for each state that is shared within a set.
+    Returns the choices that do so, and a label for each state that is shared within a set.
     """
-    from scipy.sparse import csgraph
-
-    steps = continuation(problem)
-    pair, successor = steps.tocoo().coords
+    steps, state = problem.steps.whole.scipy(), states_of(problem.choices, allowed)
+    row, successor = steps.tocoo().coords
     inbound = steps.T.tocsr()
     circling = allowed & ~can_end(problem)
+    left = problem.choices.count(circling).astype(np.int32)
     while True:
-        _, label = csgraph.connected_components(_state_graph(problem, circling), connection="strong")
-        leaving = pair[circling.ravel()[pair] & (label[pair // allowed.shape[1]] != label[successor])]
+        label = components(problem, circling)
+        leaving = row[circling.ravel()[row] & (label[state[row]] != label[successor])]
         if not len(leaving):
             return circling, label
-        while len(leaving):  # a state that loses its last action takes with it the actions that lead there
+        while len(leaving := np.unique(leaving)):  # a state that loses its last choice takes those that lead there
             circling.flat[leaving] = False
-            touched = np.unique(leaving // allowed.shape[1])
-            leaving = inbound[touched[~circling[touched].any(1)]].indices
+            touched, lost = np.unique(state[leaving], return_counts=True)
+            left[touched] -= lost
+            leaving = inbound[touched[left[touched] == 0]].indices
             leaving = leaving[circling.flat[leaving]]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from jaxrl_value.solvers.bellman import Estimate, Problem, action_values, rounding
@@ -21,9 +20,9 @@ def solve_finely(
     if rough.bound <= tol or left <= 0 or not np.isfinite(rough.bound):
         return rough
     exact, v = precise(), rough.v.astype(np.longdouble)
-    advantage = (action_values(exact, v) - v[:, None]).astype(np.float64)
+    advantage = (action_values(exact, v) - exact.choices.spread(v)).astype(np.float64)
     noise = np.float64(rounding(exact, abs(v) + rough.bound))
-    error = solver(jax.device_get(problem)._replace(reward=advantage, noise=noise), max_iterations=left)
+    error = solver(problem._replace(reward=advantage, noise=noise), max_iterations=left)
     bound = error.bound + np.finfo(np.float64).eps * abs(rough.v + error.v).max()
     iterations = rough.iterations + error.iterations
     return Estimate(rough.v + error.v, bound, iterations) if bound < rough.bound else rough

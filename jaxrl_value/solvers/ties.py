@@ -10,25 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_value.mdp.precision import is_traced
+from jaxrl_value.mdp.outcomes import Array
 from jaxrl_value.solvers import graph
-from jaxrl_value.solvers.bellman import (
-    Array,
-    Estimate,
-    Problem,
-    backup,
-    best,
-    compiled,
-    compiled_action_values,
-    count,
-    expect,
-    first_best,
-    relative_error,
-    rounding,
-    while_loop,
-    without_endings,
-)
-from jaxrl_value.solvers.iterative import induct, sweep
+from jaxrl_value.solvers.bellman import Estimate, Problem, action_values, induct, onward, rounding, sweep, while_loop
 
 MOST_SWEEPS = 10_000
 MOST_WORK = 10**8  # sweeps × outcomes
@@ -41,45 +25,55 @@ MARGIN = 32  # roundings within which undiscounted actions are tied
 
 def _resolution(problem: Problem) -> Array:
     """The relative difference below which actions are tied. Taking such ties loses about 1e-10 of the values."""
-    return problem.reward.__array_namespace__().maximum(1e-10 * (1 - problem.gamma), 8 * relative_error(problem))
+    return problem.reward.__array_namespace__().maximum(1e-10 * (1 - problem.gamma), 8 * problem.unit)
 
 
 def _ends_evenly(problem: Problem) -> Array:
     """Whether a constant added to the values favours no action."""
-    return problem.discounts[1] - problem.discounts[0] <= 4 * relative_error(problem)
+    return problem.discounts[1] - problem.discounts[0] <= 4 * problem.unit
 
 
-def in_doubt(problem: Problem, q: Array, v: Array, size: Array, bound: Array) -> Array:
-    """The states that may have more than one best action, if `q` is off by `bound` and no value exceeds `size`.
+def close_choices(problem: Problem, q: Array, v: Array, size: Array, bound: Array) -> Array:
+    """The choices that may be best, if `q` is off by `bound` and no value exceeds `size`.
 
     In a large model whose error favours no action, only those count whose reward for ever would be worth about `v`.
     """
     error = 2 * v.__array_namespace__().where(bound < np.inf, bound, 0)
     blur = 8 * _resolution(problem) * size + UNDERFLOW * problem.scale
-    close = q >= (v - error - blur)[:, None]
-    if problem.next_state.size > LARGE:
-        idle = abs(problem.reward - (1 - problem.gamma) * v[:, None]) <= (1 - problem.gamma) * error + blur
+    choices = problem.choices
+    close = q >= choices.spread(v - error - blur)
+    if problem.steps.size > LARGE and (isinstance(v, jax.Array) or np.count_nonzero(close) > len(v)):
+        step, margin = (1 - problem.gamma) * v, (1 - problem.gamma) * error + blur
+        idle = (problem.reward >= choices.spread(step - margin)) & (problem.reward <= choices.spread(step + margin))
         close &= idle | ~_ends_evenly(problem)
-    return count(close) > 1
+    return close
+
+
+def twins(problem: Problem, close: np.ndarray, doubt: np.ndarray, policy: np.ndarray) -> bool:
+    """Whether the `close` choices in the states in `doubt` are all copies of that of `policy`, as at a goal."""
+    rows = np.flatnonzero(close & problem.choices.spread(doubt))
+    state = np.searchsorted(problem.choices.offsets(close), rows, "right") - 1
+    model = problem.choices.rows(close, policy)[state]
+    if (problem.reward.ravel()[rows] != problem.reward.ravel()[model]).any():
+        return False
+    own, other = problem.steps.whole.take(rows), problem.steps.whole.take(model)
+    return all(map(np.array_equal, own, other))
 
 
 def break_ties(
     problem: Problem, estimate: Estimate, doubt: Array, iterations_left: Array, horizon: int | None
 ) -> Array:
     """A best action for each state. With a `horizon`, the `estimate` is of the values one step short of it."""
-    size = problem.next_state.size
-    affordable = 0 if size > LARGE else min(MOST_WORK // size, MOST_SWEEPS)
+    size = problem.steps.size
+    affordable = 0 if size > LARGE else min(MOST_WORK // max(size, 1), MOST_SWEEPS)
     reward, w, error, baseline = _subtract_baseline(problem, estimate, _median(_step_rewards(problem, doubt)))
     shifted = problem._replace(reward=reward)
     if horizon is None:
         w, baseline = _from_below(w, error), 0 * baseline
         if affordable:
-            w = _settle(
-                without_endings(shifted), w, error < np.inf, iterations_left, min(affordable, 1000 + 4 * len(w))
-            )
+            w = _settle(shifted, w, error < np.inf, iterations_left, min(affordable, 1000 + 4 * len(w)))
     elif horizon <= affordable:
-        earlier = induct(normalize(problem), horizon - 1).v
-        w = (earlier if isinstance(w, jax.Array) else np.asarray(earlier)) - baseline
+        w = induct(normalize(problem), horizon - 1).v - baseline
     return graph.way_out(problem, _tied(shifted, w, abs(baseline)), reward > 0)[1]
 
 
@@ -88,10 +82,11 @@ def make_progress(problem: Problem, q: Array, idle: Array, roundings: Array = MA
 
     Bare ties could circle for ever and never collect the value. Being `idle` is an end only where that value is 0.
     """
-    v = best(q)[:, None]
+    top, first = problem.choices.top(q)
+    v = problem.choices.spread(top)
     margin = roundings * rounding(problem, v)
     reaches, policy = graph.way_out(problem, q >= v - margin, graph.can_end(problem) | (idle & (v <= margin)))
-    return reaches, q.__array_namespace__().where(reaches, policy, first_best(q)).astype(np.int32)
+    return reaches, q.__array_namespace__().where(reaches, policy, first).astype(np.int32)
 
 
 def progress_after_sweeps(problem: Problem, q: Array, sweeps: Array, wanted: Array, policy: Array) -> Array:
@@ -120,31 +115,27 @@ def normalize(problem: Problem) -> Problem:
     return problem._replace(reward=reward, noise=noise, scale=problem.scale / unit)
 
 
-@compiled
 def _round(values: Array) -> Array:
     """`values` to REWARD_BITS bits."""
     dropped = 53 - REWARD_BITS
     return ((values.view(np.int64) + (1 << dropped - 1)) >> dropped << dropped).view(np.float64)
 
 
-@compiled
 def _step_rewards(problem: Problem, doubt: Array) -> Array:
     """The best reward for moving on without an ending, in each state in doubt that can; NaN in the others."""
     xp = doubt.__array_namespace__()
-    here = xp.arange(len(doubt), dtype=np.int32)[:, None, None]
-    moves = expect(problem.probability, xp.not_equal, problem.next_state, here)
-    reward = best(xp.where((moves > 0) & ~graph.can_end(problem), problem.reward, -np.inf))
+    here = problem.choices.spread(xp.arange(len(doubt), dtype=np.int32))
+    moves = problem.steps.expect(lambda outcomes, here: onward(outcomes, outcomes.next_state != here), here)
+    reward = problem.choices.best(xp.where((moves > 0) & ~graph.can_end(problem), problem.reward, -np.inf))
     return xp.where(doubt & (reward > -np.inf), reward, np.nan)
 
 
 def _median(values: Array) -> Array:
     """The middle one of the numbers among `values`, or NaN if there is none."""
-    values = values if is_traced(values) else np.asarray(values)  # NumPy sorts many times faster
     xp = values.__array_namespace__()
     return xp.sort(values)[xp.count_nonzero(values == values) // 2]
 
 
-@compiled
 def _subtract_baseline(problem: Problem, estimate: Estimate, step_reward: Array) -> tuple[Array, Array, Array, Array]:
     """The rewards, the values and their error, normalized and measured from a baseline; and that baseline.
 
@@ -156,13 +147,12 @@ def _subtract_baseline(problem: Problem, estimate: Estimate, step_reward: Array)
     baseline = step_reward / xp.where(problem.gamma < 1, 1 - problem.gamma, np.nan)
     saturates = abs(v - baseline).min() < 1e-3 * abs(baseline) + bound
     baseline, step_reward = xp.where(saturates, baseline, 0), xp.where(saturates, step_reward, 0)
-    forgone = step_reward + problem.gamma * baseline * expect(problem.probability, lambda ends: ends, problem.terminal)
+    forgone = step_reward + problem.gamma * baseline * (0 if problem.ending is None else problem.ending)
     surplus = problem.reward - forgone
     surplus = xp.where(abs(surplus) < 1e-12 * abs(forgone), 0, surplus)
     return surplus, v - baseline, bound + 2.0 ** (1 - REWARD_BITS) * (abs(v).max() + abs(baseline)), baseline
 
 
-@compiled
 def _from_below(v: Array, error: Array) -> Array:
     """The least that the values can be, or 0 where they can be that.
 
@@ -173,18 +163,17 @@ def _from_below(v: Array, error: Array) -> Array:
     return xp.where(abs(v) <= error, 0, v - error)
 
 
-@compiled
 def _settle(problem: Problem, v: Array, wanted: Array, iterations_left: Array, most: Array) -> Array:
     """Sweep until no value changes, or all change alike where that favours no action.
 
     Rounded backups are monotone, so from below they reach the same values whatever the first solve's tolerance was.
     """
     xp = v.__array_namespace__()
-    unit, sweeps = relative_error(problem), wanted * xp.minimum(iterations_left, most)
+    unit, sweeps = problem.unit, wanted * xp.minimum(iterations_left, most)
 
     def one_round(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         before, done, _ = carry
-        after = _sweep(problem, before)
+        after = sweep(problem, before, PAIRS)
         low, high = (after - before).min(), (after - before).max()
         alike = _ends_evenly(problem) & (high - low <= unit * abs(after).min())
         return after, done + 2 * PAIRS, alike | ((low == 0) & (high == 0))
@@ -193,21 +182,9 @@ def _settle(problem: Problem, v: Array, wanted: Array, iterations_left: Array, m
     return while_loop(lambda carry: (carry[1] + 2 * PAIRS <= sweeps) & ~carry[2], one_round, start)[0]
 
 
-def _sweep(problem: Problem, v: Array) -> Array:
-    if isinstance(v, jax.Array):
-        return sweep(problem, v, PAIRS)
-    for _ in range(2 * PAIRS):
-        v = backup(problem, v)
-    return v
-
-
 def _tied(problem: Problem, v: Array, unresolved: Array) -> Array:
     """The best actions, each judged to the size of its own terms and of any baseline that still blurs `v`."""
-    sizes = compiled_action_values(problem._replace(reward=abs(problem.reward)), abs(v))
-    return _near_best(compiled_action_values(problem, v), sizes, unresolved, _resolution(problem))
-
-
-@compiled
-def _near_best(q: Array, sizes: Array, unresolved: Array, resolution: Array) -> Array:
-    slack = q.__array_namespace__().where(q > -np.inf, resolution * (sizes + unresolved) + UNDERFLOW, 0)
-    return q + slack >= best(q - slack)[:, None]
+    sizes = action_values(problem._replace(reward=abs(problem.reward)), abs(v))
+    q = action_values(problem, v)
+    slack = q.__array_namespace__().where(q > -np.inf, _resolution(problem) * (sizes + unresolved) + UNDERFLOW, 0)
+    return q + slack >= problem.choices.spread(problem.choices.best(q - slack))

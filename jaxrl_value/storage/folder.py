@@ -21,6 +21,7 @@ from jaxrl_value.envs.base import Env
 from jaxrl_value.envs.registry import COMMON_OPTIONS, HOST_PREFIX, leniently
 from jaxrl_value.errors import InputError
 from jaxrl_value.experiments import format_1
+from jaxrl_value.experiments.identity import of_model
 from jaxrl_value.experiments.plan import ENV_PREFIX, Evaluation, Grid, Sweep
 from jaxrl_value.loop.core import check_pair
 from jaxrl_value.mdp.model import MDP
@@ -34,12 +35,12 @@ from jaxrl_value.parts.archive import (
     read_file,
     sync_folder,
     unpack,
-    write_file,
     write_whole,
 )
 from jaxrl_value.storage import checkpoints
-from jaxrl_value.storage.descriptions import is_stored_model
+from jaxrl_value.storage.descriptions import describe_env, is_stored_model
 from jaxrl_value.storage.ledger import Foreigner, Ledger
+from jaxrl_value.storage.models import read_model, write_model
 from jaxrl_value.storage.results import Result
 
 SETTINGS, _LOCK, _MODEL = "settings.json", ".lock", "model.npz"
@@ -87,9 +88,11 @@ class Folder:
         ledger = ledger or Ledger.empty(sweep)
         try:
             if ledger.identity is None and is_stored_model(ledger.env) and sweep.env.origin and sweep.env.origin.mdp:
-                there, here = read_file(self.path / _MODEL).max_steps, sweep.env.origin.mdp.max_steps
-                if there != here:
-                    raise Foreigner(f"the model's max_steps is {there} there and {here} here")
+                there, here = read_model(self.path / _MODEL), sweep.env.origin.mdp
+                if there.max_steps != here.max_steps:
+                    raise Foreigner(f"the model's max_steps is {there.max_steps} there and {here.max_steps} here")
+                if of_model(there) == of_model(here):  # format 1 described every model by its padded arrays
+                    ledger.env["source"] = describe_env(sweep.env)["source"]
             return ledger, ledger.admit(sweep)
         except Foreigner as other:
             longer = ", and to go on from these runs pass this one as start_from" * ("total_steps" in str(other))
@@ -111,8 +114,8 @@ class Folder:
             yield
 
     def write_ledger(self, ledger: Ledger, env: Env) -> None:
-        if is_stored_model(ledger.env) and not (self.path / SETTINGS).exists():
-            write_file(self.path / _MODEL, env.model)
+        if is_stored_model(ledger.env) and env.model and not (self.path / SETTINGS).exists():
+            write_model(self.path / _MODEL, env.model)
         names = "jax", "jaxlib", "flax", "optax", "gymnax", "gymnasium", "numpy"
         versions = {"jaxrl_value": __version__, "python": platform.python_version()}
         versions |= {name: importlib.metadata.version(name) for name in names}
@@ -182,7 +185,7 @@ class Folder:
         stored = ledger.env
         source, options = stored["source"], {name: decode(value) for name, value in stored["options"].items()}
         if is_stored_model(stored):
-            source = model = read_file(self.path / _MODEL)
+            source = model = read_model(self.path / _MODEL)
             swept = {name for entry in ledger.settings for name in entry["values"] if name.startswith(ENV_PREFIX)}
             given = {*options, *(name.removeprefix(ENV_PREFIX) for name in swept)}
             if model.grid and given - {*COMMON_OPTIONS, "start"}:  # those of a text map

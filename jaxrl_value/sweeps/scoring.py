@@ -11,12 +11,15 @@ import numpy as np
 from jaxrl_value.backend.devices import local_devices
 from jaxrl_value.backend.layout import Layout
 from jaxrl_value.backend.random import key_of
+from jaxrl_value.backend.sparse import CSR
 from jaxrl_value.envs.base import Env
 from jaxrl_value.errors import InputError
 from jaxrl_value.experiments.plan import Setting
 from jaxrl_value.loop.evaluation import HOST_ENVS, evaluate
 from jaxrl_value.mdp.model import MDP
 from jaxrl_value.networks.policies import Policy
+from jaxrl_value.solvers.graph import state_graph
+from jaxrl_value.solvers.problems import prepared
 from jaxrl_value.solvers.solution import solve
 from jaxrl_value.sweeps.greedy import Player, row
 
@@ -85,20 +88,17 @@ def against_exact(policies: Policy, settings: Sequence[Setting]) -> dict[str, np
 
 def _returns(mdp: MDP, policies: np.ndarray, limit: int) -> np.ndarray:
     """The expected returns of policies [runs, states] within the limit, many at once as the blocks of one matrix."""
-    from scipy import sparse
-
-    returns = []
-    for chunk in np.array_split(policies, min(1 + policies.size * mdp.next_state.shape[-1] // 2**20, len(policies))):
-        taken = np.arange(mdp.num_states), chunk
-        chance, columns = (
-            mdp.probability[taken],
-            mdp.next_state[taken] + mdp.num_states * np.arange(len(chunk))[:, None, None],
-        )
-        rows = np.arange(0, chance.size + 1, chance.shape[-1])
-        onward = sparse.csr_array(((chance * ~mdp.terminal[taken]).ravel(), columns.ravel(), rows), (chunk.size,) * 2)
-        reward, value = (chance * mdp.reward[taken]).sum(-1).ravel(), np.zeros(chunk.size)
+    (problem, places), returns = prepared(mdp), []
+    count, share = mdp.num_states, 1 + problem.steps.size // problem.reward.size
+    for chunk in np.array_split(policies, min(1 + policies.size * share // 2**20, len(policies))):
+        rows = (np.arange(count) * mdp.num_actions + chunk).ravel()
+        rows = rows if places is None else np.searchsorted(np.ravel_multi_index(places, mdp.legal.shape), rows)
+        onward = problem.steps.whole.take(rows)
+        moved = np.repeat(np.arange(0, chunk.size, count, dtype=np.int32), np.diff(onward.indptr[::count]))
+        onward = onward._replace(indices=onward.indices + moved, width=chunk.size)
+        reward, value = problem.reward.ravel()[rows], np.zeros(chunk.size)
         for _ in range(limit):
-            value = reward + onward @ value
+            value = onward.add_product(value, reward.copy())
         returns.append(value.reshape(chunk.shape) @ mdp.start)
     return np.concatenate(returns)
 
@@ -114,11 +114,12 @@ def _q_star(mdp: MDP, gamma: float) -> np.ndarray:
 @functools.lru_cache(maxsize=4)
 def _reach(mdp: MDP, limit: int) -> tuple[np.ndarray, float]:
     """The states in which an episode can have to act, and the best return within the time limit."""
-    goes_on = (mdp.probability > 0) & ~mdp.terminal & mdp.legal[..., None]
+    problem = prepared(mdp).problem
+    onward = CSR.of(state_graph(problem, problem.reward > -np.inf))
     met = mdp.start > 0
     frontier = np.flatnonzero(met)
     for _ in range(limit - 1):
-        reached = np.unique(mdp.next_state[frontier][goes_on[frontier]])
+        reached = np.unique(onward.take(frontier).indices)
         frontier = reached[~met[reached]]
         met[frontier] = True
         if not frontier.size:
@@ -129,7 +130,7 @@ def _reach(mdp: MDP, limit: int) -> tuple[np.ndarray, float]:
 def scores(policies: Policy, settings: Sequence[Setting], seeds: Sequence[int], size: int = 0) -> dict[str, np.ndarray]:
     """Each run's "score": its greedy policy's exact return in a small finite model, else its mean over episodes."""
     env, found = settings[0].env, {}
-    is_small = env.origin and env.origin.mdp and env.mdp.next_state.size * (env.spec.max_steps or 1) <= _EXACT_WORK
+    is_small = env.origin and env.origin.mdp and env.mdp.outcomes.size * (env.spec.max_steps or 1) <= _EXACT_WORK
     if is_small and not policies.has_memory:
         found = against_exact(policies, settings)
         if settings[0].evaluation.episodes is None:

@@ -30,7 +30,7 @@ def test_frames_are_read_by_label():
     ):
         for field in "next_state", "reward", "terminal", "legal", "start":
             assert_array_equal(getattr(mdp, field), getattr(due, field))
-    assert_array_equal(mdp.replace(reward=frame(-R)).reward, -R)
+    assert_array_equal(mdp.replace(reward=frame(-R)).reward[..., 0], -R)
     with pytest.raises(InputError, match="Did you mean 'high'"):
         MDP.from_arrays(P, frame(R).rename({"high": "hihg"}), **NAMES)
 

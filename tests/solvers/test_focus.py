@@ -1,16 +1,14 @@
 """Large models whose error lies in a few states, which are then solved alone."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 from jaxrl_value.mdp.catalog import make_model
-from jaxrl_value.mdp.convert import Outcomes
 from jaxrl_value.mdp.model import MDP
 from jaxrl_value.solvers import focus
-from jaxrl_value.solvers.bellman import backup, make_problem
+from jaxrl_value.solvers.bellman import backup
+from jaxrl_value.solvers.problems import discounted, prepared
 from jaxrl_value.solvers.solution import evaluate_policy, solve
 
 SIZE = focus.FEWEST_STATES + 37  # the last block is short
@@ -37,18 +35,11 @@ def test_a_cut_short_solution_keeps_its_limit_and_its_bound(limit):
     assert abs(result.v - forest_values(0.99)).max() <= result.error_bound < np.inf
 
 
-def test_under_vmap():
-    gammas = np.float32([0.5, 0.875, 0.96875])
-    results = jax.vmap(lambda gamma: solve(FOREST, gamma))(gammas)
-    assert results.converged.all() and results.iterations.max() <= 8
-    assert_allclose(results.v, [forest_values(float(gamma)) for gamma in gammas], rtol=1e-6, atol=1e-6)
-
-
 def test_news_crosses_many_blocks_of_a_corridor():
     here = np.arange(SIZE)
     next_state = np.clip(here[:, None] + [-1, 1], 0, SIZE - 1)[..., None]
     goal = (here[:, None] + [-1, 1] == SIZE)[..., None]
-    corridor = MDP.from_outcomes(next_state.repeat(2, 2), 0.5, 1.0 * goal, goal)  # compiled as the forest is
+    corridor = MDP.from_outcomes(next_state.repeat(2, 2), 0.5, 1.0 * goal, goal)
     for result in solve(corridor, 0.995), evaluate_policy(corridor, np.ones(SIZE, int), 0.995):
         assert abs(result.v - 0.995 ** here[::-1]).max() <= result.error_bound <= 1e-6
         assert result.iterations < 40  # value iteration takes thousands
@@ -67,9 +58,9 @@ def test_a_backup_of_isolated_blocks_is_that_of_the_whole(seed):
     rng, size = np.random.default_rng(seed), 30 * focus.BLOCK + 5
     shape = size, 3, 2
     chances = rng.dirichlet([1, 1], shape[:2])
-    outcomes = Outcomes(rng.integers(size, size=shape), chances, rng.normal(size=shape), rng.random(shape) < 0.2)
-    legal = (rng.random(shape[:2]) < 0.7) | [True, False, False]
-    problem, v = make_problem(outcomes, legal, 0.9), rng.normal(size=size)
-    blocks = np.append(rng.choice(30, focus.BLOCKS - 1, replace=False), 30)
-    states, part = jax.jit(focus.isolate)(problem, v, blocks)
-    assert_allclose(backup(part, jnp.asarray(v)[states]), backup(problem, v)[states], atol=1e-5)
+    legal = (rng.random(shape[:2]) < (0.05, 0.7, 1)[seed]) | [True, False, False]
+    nearby = (np.arange(size)[:, None, None] + rng.integers(-60, 60, shape)) % size
+    mdp = MDP.from_outcomes(nearby, chances, rng.normal(size=shape), rng.random(shape) < 0.1, legal=legal)
+    problem, v = discounted(prepared(mdp).problem, 0.9), rng.normal(size=size)
+    states = np.flatnonzero(np.arange(size) // focus.BLOCK % 5 < 3)
+    assert_allclose(backup(focus.isolate(problem, v, states), v[states]), backup(problem, v)[states])

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from jaxrl_value.errors import InputError
-from jaxrl_value.mdp import convert, precision
+from jaxrl_value.mdp import functions, precision
 from jaxrl_value.mdp.catalog import make_model
 from jaxrl_value.mdp.model import MDP
 from jaxrl_value.solvers.solution import evaluate_policy, solve
@@ -135,7 +135,7 @@ def test_a_constant_that_float32_has_rounded_counts_in_the_bound(chance, reward,
 
 @pytest.mark.parametrize(("most_probed", "terms"), [(10**7, 64), (0, 2)], ids=["by entry", "as a whole"])
 def test_roundings_that_add_up_over_a_table(monkeypatch, most_probed, terms):
-    monkeypatch.setattr(convert, "MOST_PROBED", most_probed)
+    monkeypatch.setattr(functions, "MOST_PROBED", most_probed)
     signs = np.random.default_rng(1).permutation(np.resize([1, -1], terms))
     written = 1024 + 2.0**-7 + signs * 5e-5  # all round to one float32
     table = jnp.array(written)

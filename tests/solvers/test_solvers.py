@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose
 from jaxrl_value.errors import InputError
 from jaxrl_value.mdp.catalog import make_model
 from jaxrl_value.mdp.model import MDP
-from jaxrl_value.solvers.iterative import induct
 from jaxrl_value.solvers.solution import evaluate_policy, solve
 from tests.solvers import exact
 
@@ -106,12 +105,12 @@ def test_a_horizon_changes_the_best_action():
     assert (short.policy[0], short.v[0], long.policy[0], long.v[0]) == (0, 1, 1, 6)
 
 
-def test_evaluations_over_a_horizon_share_one_compilation():
-    mdp = make_model("FrozenLake-v1")
-    evaluate_policy(mdp, np.zeros(16, int), 1, horizon=100)
-    compiled = induct._cache_size()
-    evaluate_policy(mdp, jnp.ones(16, jnp.int32), 0.9, horizon=7)
-    assert induct._cache_size() == compiled
+def test_concrete_models_compile_nothing(compilations):
+    mdp = make_model("RandomMDP", num_states=30_000, num_actions=3)
+    with compilations() as compiled:
+        for options in {}, {"horizon": 7}, {"method": "value_iteration", "gamma": 0.5}, {"criterion": "average"}:
+            evaluate_policy(mdp, solve(mdp, **options).policy, **options | {"method": "auto"})
+    assert compiled == []
 
 
 @pytest.mark.parametrize(

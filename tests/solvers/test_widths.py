@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxrl_value.mdp.model import MDP
-from jaxrl_value.solvers.bellman import UNROLL
+from jaxrl_value.mdp.outcomes import UNROLL
 from jaxrl_value.solvers.solution import evaluate_policy, solve
 
 
