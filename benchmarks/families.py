@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse, stats
@@ -92,6 +92,16 @@ def dense_row(count: int, rng: np.random.Generator) -> Pairs:
 FAMILIES: dict[str, Callable[[int, np.random.Generator], Pairs]] = {
     family.__name__: family for family in (random, inventory, queue, grid, replacement, dense_row)
 }
+
+
+ORDERS, DEMAND = 10, stats.binom.pmf(np.arange(100), 99, 0.4)
+
+
+def shop(xp: Any, count: int, stock: Any, order: Any, demand: Any) -> tuple[Any, Any]:
+    """The next stock and the reward of a model that is too large to store, in the array library `xp`."""
+    shelf = xp.minimum(stock + 10 * order, count - 1)
+    sold = xp.minimum(shelf, demand)
+    return shelf - sold, 5.0 * sold - 20.0 * order - 3.0 * (order > 0) - shelf * (20 / count)
 
 
 def build(family: str, count: int, seed: int) -> Pairs:

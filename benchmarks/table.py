@@ -16,7 +16,7 @@ def format_results(results: dict[str, Any]) -> str:
     ]
     ratios = [[name, *_ratio_cells(result)] for name, result in workloads.items()]
     notes = [f"- {name}: {note}" for name, result in workloads.items() for note in result["flags"] + result["notes"]]
-    parts = [headline(results), _table(SIDE_COLUMNS, sides), _table(RATIO_COLUMNS, ratios), "\n".join(notes)]
+    parts = [headline(results), markdown(SIDE_COLUMNS, sides), markdown(RATIO_COLUMNS, ratios), "\n".join(notes)]
     return "\n\n".join(parts).strip() + "\n"
 
 
@@ -58,7 +58,7 @@ def _optional(template: str, value: float | None) -> str:
     return "" if value is None else template.format(value)
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def markdown(header: list[str], rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)

@@ -63,11 +63,32 @@ def solve(s: Settings) -> Trial:
         options["desc"] = ["S".ljust(side, "."), *["." * side] * (side - 2), "G".rjust(side, ".")]
     mdp = make_model(s.model, **options)
     save_model(s, mdp)
-    return Trial(
-        mdp.num_states,
-        lambda: jax.block_until_ready(jv.solve(mdp, gamma=s.gamma, tol=s.tol)),
-        lambda best: report_values(s, best.v),
-    )
+    return _solving(s, mdp)
+
+
+def _solving(s: Settings, mdp: Any) -> Trial:
+    return Trial(mdp.num_states, lambda: jv.solve(mdp, gamma=s.gamma, tol=s.tol), lambda best: report_values(s, best.v))
+
+
+def family(s: Settings) -> Trial:
+    from benchmarks.families import build
+
+    pairs = build(s.family, s.states, s.seed)
+    return _solving(s, jv.MDP.from_sparse(pairs.P, pairs.R, s_indices=pairs.states, a_indices=pairs.actions))
+
+
+def computed(s: Settings) -> Trial:
+    """Building the model takes a sweep of its own, so it is timed too."""
+    from benchmarks.families import DEMAND, ORDERS, shop
+
+    def step(stock: jax.Array, order: jax.Array) -> tuple[Any, ...]:
+        following, reward = shop(jnp, s.states, stock, order, jnp.arange(len(DEMAND)))
+        return following, DEMAND, reward, False
+
+    def run() -> np.ndarray:
+        return jv.solve(jv.MDP.from_function(step, s.states, ORDERS), gamma=s.gamma, tol=s.tol).v
+
+    return Trial(s.states, run, lambda v: report_values(s, v))
 
 
 def replay(s: Settings) -> Trial:
@@ -120,5 +141,7 @@ if __name__ == "__main__":
         pqn_rnn=pqn_rnn,
         time_to_solve=time_to_solve,
         solve=solve,
+        family=family,
+        computed=computed,
         replay=replay,
     )

@@ -1,11 +1,13 @@
-"""QuantEcon's modified policy iteration on a sparse copy of our model. Its virtualenv needs `quantecon`."""
+"""QuantEcon on a sparse copy of our model. Its virtualenv needs `quantecon`."""
 
+import sys
 from functools import partial
 
 import numpy as np
 from quantecon.markov import DiscreteDP
 from scipy import sparse
 
+from benchmarks.families import build
 from benchmarks.sides.exchange import load_model, report_values
 from benchmarks.worker import Settings, Trial, serve
 
@@ -37,5 +39,13 @@ def solve(s: Settings) -> Trial:
     )
 
 
+def family(s: Settings) -> Trial:
+    """The command's argument names the method."""
+    pairs = build(s.family, s.states, s.seed)
+    problem = DiscreteDP(pairs.R, pairs.P, s.gamma, pairs.states, pairs.actions)
+    run = partial(problem.solve, sys.argv[1], epsilon=2 * s.tol, max_iter=100_000)
+    return Trial(problem.num_states, run, lambda result: report_values(s, result.v))
+
+
 if __name__ == "__main__":
-    serve(["quantecon", "numba", "scipy"], solve=solve)
+    serve(["quantecon", "numba", "scipy"], solve=solve, family=family)

@@ -1,6 +1,7 @@
 """The XLA options of our own programs. One that this jaxlib does not know is left out."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -31,6 +32,11 @@ def compile_with(lowered: jax.stages.Lowered, options: Options) -> jax.stages.Co
         if all(map(_is_accepted, options)):
             raise
         return lowered.compile(dict(filter(_is_accepted, options)))
+
+
+def jit_on_all_cores(function: Callable[..., Any], platform: str, **keywords: Any) -> Callable[..., Any]:
+    """`jax.jit` with our options, which JAX takes only outside any other trace."""
+    return jax.jit(function, compiler_options=dict(filter(_is_accepted, options_for(platform, False))), **keywords)
 
 
 @functools.cache

@@ -12,6 +12,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxrl_value.backend.blocks import map_rows
+from jaxrl_value.backend.compiler import jit_on_all_cores
+from jaxrl_value.backend.devices import local_devices
 from jaxrl_value.mdp import checks
 from jaxrl_value.mdp.outcomes import Array, Outcomes, Padded, Quantity, Rows, bar_actions, checked
 from jaxrl_value.mdp.precision import float64, is_traced
@@ -161,10 +163,14 @@ def _run(function: Callable[..., Any], program: Program, shared: Any, tables: An
     if is_traced(arguments[3:]):
         return jax.tree.map(lambda x: x[:count], _each_state(*arguments))
     with float64():
-        return jax.tree.map(lambda x: np.asarray(x)[:count], _each_state(*arguments))
+        return jax.tree.map(lambda x: np.asarray(x)[:count], _compiled(local_devices()[0].platform)(*arguments))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.cache
+def _compiled(platform: str) -> Callable[..., Any]:
+    return jit_on_all_cores(_each_state, platform, static_argnums=(0, 1, 2))
+
+
 def _each_state(function: Any, program: Program, actions: int, constants: Any, shared: Any, tables: Any) -> Any:
     def one(given: Any, state: Array, rows: Any) -> Any:
         def step(chosen: Array) -> Outcomes:

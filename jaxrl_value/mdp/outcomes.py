@@ -48,8 +48,8 @@ class Rows(NamedTuple):
         """The same rows with only some of their outcomes."""
         if keep.all():
             return self
-        offsets = np.zeros_like(self.offsets)
-        np.cumsum(self.total(keep.astype(offsets.dtype)), out=offsets[1:])
+        dropped = np.flatnonzero(~keep)
+        offsets = self.offsets - np.searchsorted(dropped, self.offsets).astype(self.offsets.dtype)
         return Rows(self.pair, offsets, jax.tree.map(lambda column: column[keep], self.columns))
 
     def possible(self, legal: np.ndarray) -> "Rows":
@@ -193,9 +193,7 @@ class Listed:
     def any(self, mask: Array) -> Array:
         if isinstance(mask, jax.Array):
             return self._sum(mask.astype(np.int32)) > 0
-        found = np.zeros(self.pairs, bool)
-        found.flat[self.pair[mask]] = True
-        return found
+        return listed_pairs(self.pairs, self.pair[mask])
 
     def totals(self, values: Array) -> Array:
         if isinstance(values, jax.Array):
@@ -248,7 +246,7 @@ def arrange(pairs: tuple[int, int], pair: np.ndarray, listed: Outcomes) -> Store
 def listed_pairs(pairs: tuple[int, int], pair: np.ndarray) -> np.ndarray:
     """Which states and actions are among `pair`, [S, A]."""
     listed = np.zeros(pairs, bool)
-    listed.flat[pair] = True
+    listed.reshape(-1)[pair] = True
     return listed
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_value.backend.fusion import apart
@@ -190,17 +191,16 @@ def enclose(problem: Problem, v: Array, backed_up: Array) -> Enclosure:
 
     If a backup changes every value by `low` to `high`, the n-th next one changes it by that times a discount to the n.
     """
-    change = backed_up - v
-    low, high = change.min(), change.max()
-    larger, smaller = (max, min) if isinstance(v, np.ndarray) else (jax.numpy.maximum, jax.numpy.minimum)
-    largest = larger(-low, high)
-    slack = 3 * problem.unit * (larger(backed_up.max(), -backed_up.min()) + largest) + problem.noise
-    contracts = problem.discounts[1] < 1
-    short, long = (contracts * discount / (1 - contracts * discount) for discount in problem.discounts)
-    low, high = (
-        smaller((low - slack) * short, (low - slack) * long),
-        larger((high + slack) * short, (high + slack) * long),
-    )
-    bound = (high - low) / 2 + slack + 3 * problem.unit * larger(-low, high) + problem.noise
-    stalled = ~(largest > slack) | (contracts & (bound <= 2 * slack * (1 + long)))
-    return Enclosure((low + high) / 2, v.__array_namespace__().where(contracts, bound, np.inf)[()], stalled)
+    change, on_host = backed_up - v, isinstance(v, np.ndarray)
+    numbers = change.min(), change.max(), abs(backed_up).max(), 3 * problem.unit, problem.noise, *problem.discounts
+    low, high, size, unit, noise, least, most = map(float, numbers) if on_host else numbers
+    larger, smaller = (max, min) if on_host else (jnp.maximum, jnp.minimum)  # Python's own are many times quicker
+    largest, contracts = larger(-low, high), most < 1
+    slack = unit * (size + largest) + noise
+    short, long = contracts * least / (1 - contracts * least), contracts * most / (1 - contracts * most)
+    low, high = low - slack, high + slack
+    low, high = smaller(low * short, low * long), larger(high * short, high * long)
+    bound = (high - low) / 2 + slack + unit * larger(-low, high) + noise
+    stalled = (largest <= slack) | (largest != largest) | (contracts & (bound <= 2 * slack * (1 + long)))
+    bound = (bound if contracts else np.inf) if on_host else jnp.where(contracts, bound, np.inf)
+    return Enclosure((low + high) / 2, bound, stalled)

@@ -35,7 +35,7 @@ LEAST_BAND = 100  # for each state, of the narrowest equations
 MOST_CALLS = 30_000  # sweeps of a small model, after which compiling them pays
 WORTH_AN_ACCELERATOR = 5_000_000  # nonzeros
 TINY = 200  # states up to which exact values cost no more than close ones
-PATIENCE = 0.7  # the cost of following a policy, over that of finding it
+PATIENCE = 0.9  # the cost of following a policy, over that of finding it
 RENT = 3  # the most that equations may cost, over what has been spent since the last
 SLOW = 2_000  # sweeps of one policy, past which any equations are cheaper
 MOST_PAIRS = 16  # of sweeps between two looks at the error
@@ -85,32 +85,30 @@ def by_values(problem: Problem, v: np.ndarray, tol: float, limit: int) -> Estima
             return found._replace(iterations=done + found.iterations)
 
 
-def _by_policies(problem: Problem, v: np.ndarray, tol: float, limit: int, freely: bool) -> Estimate:
+def _by_policies(problem: Problem, v: np.ndarray, tol: float, limit: int, freely: bool, whole: bool = True) -> Estimate:
     """Modified policy iteration from `v`. If it goes `freely`, it may also solve equations, or some states alone."""
     freely &= isinstance(problem.steps, Matrix)
-    evaluation, done, pairs, focusing = (
-        _Evaluation(problem, tol, freely),
-        0,
-        0,
-        freely and len(v) >= focus.FEWEST_STATES,
-    )
-    bound = np.inf
+    evaluation, done, pairs = _Evaluation(problem, tol, freely), 0, 0
+    search = focus.Focus(problem, tol) if freely and whole and len(v) >= focus.FEWEST_STATES else None
     while True:
         before, (v, policy), done = v, greedy(problem, v), done + 1
         error = enclose(problem, before, v)
         if error.bound <= tol or error.stalled or done >= limit:
             return Estimate(v + error.shift, error.bound, done)
-        focusing &= done <= 2 or error.bound < bound / 2
-        bound = error.bound
-        states = focus.outliers(v - before) if focusing and done + 2 <= limit else None
-        focusing &= states is not None or done == 1
+        states = search.states(v - before, error.bound) if search and done + 2 <= limit else None
         if states is not None and (part := focus.isolate(problem, v, states)):
-            v[states] = _by_policies(part, v[states], tol / 4, limit, freely).v
+            v[states] = _by_policies(part, v[states], tol / 8, MOST_CALLS, True, False).v
             v, done = backup(problem, v), done + 1  # the other states hear the news
             continue
-        v, gained = evaluation.run(v, policy, bound)
+        swept, (v, cost) = v, evaluation.run(v, policy, error.bound)
         # Where news must cross the model one improvement at a time, as in a maze, full sweeps carry it faster.
-        pairs = min(pairs // 2 if gained else 2 * pairs + 1, MOST_PAIRS, (limit - done - 1) // 2)
+        gained = (
+            abs(v - swept).sum() * (CALL + problem.steps.size + 2 * problem.reward.size)
+            > abs(swept - before).sum() * cost
+        )
+        pairs = min(
+            pairs // 4 if gained or evaluation.settling else 4 * pairs + 1, 4 * MOST_PAIRS, (limit - done - 1) // 2
+        )
         v, done = sweep(problem, v, pairs), done + 2 * pairs
 
 
@@ -125,42 +123,45 @@ class _Evaluation:
         self.problem, self.tol, self.freely = problem, tol, freely
         self.policy: np.ndarray | None = None
         self.chain, self.equations = problem, Equations()
+        self.changed, self.settling = np.inf, True  # whether fewer and fewer actions change
         self.stays, self.usual, self.spent, self.price = 0, 4, 0.0, 0.0
 
-    def run(self, v: np.ndarray, policy: np.ndarray, bound: float) -> tuple[np.ndarray, bool]:
-        """Values nearer to those of `policy`, and whether they were worth the setting up."""
+    def run(self, v: np.ndarray, policy: np.ndarray, bound: float) -> tuple[np.ndarray, float]:
+        """Values nearer to those of `policy`, and what they cost."""
         problem, choice = self.problem, has_choice(self.problem)
         changed = len(v) if self.policy is None else np.count_nonzero(policy != self.policy)
         if changed:
             self.chain = follow(problem, policy) if choice else problem
             self.sweeper = _sweeper(self.chain)
-        self.policy, self.stays, chain = policy, 0 if changed else self.stays + 1, self.chain
+        self.policy, self.stays, chain = policy, self.stays + 1 if 2000 * changed < len(v) else 0, self.chain
         cost = CALL / 4 + chain.steps.size + len(v)
-        improving = ROUND + problem.steps.size + 3 * problem.reward.size + 3 * chain.steps.size + 20 * len(v)
-        self.spent += improving
+        setting_up = ROUND + problem.reward.size + 3 * chain.steps.size + 20 * len(v)
+        improving = setting_up + problem.steps.size + 2 * problem.reward.size
+        self.spent += improving if changed < len(v) else -improving * choice  # the first policy is a poor one
+        self.settling, self.changed = changed < 0.75 * self.changed, changed
         budget = PATIENCE * improving / cost * 2 ** min(self.stays, 10)
         target = max(self.tol / 2, bound * min(0.1, 0.1 * changed / len(v)) * choice)
-        done, times, last = 0, int(min(self.usual, budget)), bound
+        done, times, last = 0, int(budget if self.usual > budget / 2 else self.usual), bound
         while True:
             before, v = self.sweeper(v, times)
             error, done = enclose(chain, before, v), done + times
             self.spent += times * cost
             if error.bound <= target or error.stalled:
                 self.usual = max(done // 2, 4)
-                return v, done > 4 or error.bound > bound * 1e-3
+                return v, setting_up + done * cost
             rate = min(math.log(error.bound / last) / times, math.log(chain.discounts[1]) - 1e-300)
             last, self.usual = error.bound, done
             if self.freely and (solve := self._solver(math.log(self.tol / last) / rate * cost, cost)):
                 self.usual = 4 if self.price < RENT * improving else done
-                return before + solve(v - before), True
+                return before + solve(v - before), 0.0
             if done > 0.7 * budget:
-                return v, True
+                return v, setting_up + done * cost
             times = int(min(math.log(target / last) / rate, budget - done, 8 * done)) + 1
 
     def _solver(self, sweeping: float, cost: float) -> Solver | None:
         """A solver of the chain's equations, if it is due and costs much less than the `sweeping` that is left."""
         steps = self.chain.steps
-        affordable = min(self.spent * RENT, sweeping / 3)
+        affordable = min(self.spent * (RENT if self.settling else 1 / RENT), sweeping / 3)
         if affordable < max(self.price, LEAST_BAND * len(self.chain.reward)):
             return None
         band = Band.of(steps.whole)

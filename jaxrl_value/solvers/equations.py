@@ -123,7 +123,8 @@ class Equations:
             if not (scale := abs(b).max()):
                 return b
             if self.krylov and count > ALWAYS_FACTOR:
-                x, _ = linalg.lgmres(matrix, b / scale, rtol=1e-9, maxiter=4)
+                guess = np.cos(np.arange(count))  # from zero, a sparse b would break the steps down
+                x, _ = linalg.bicgstab(matrix, b / scale, guess, rtol=1e-10, maxiter=150)
                 self.krylov = abs(matrix @ x - b / scale).max() < 1e-3
                 if self.krylov:
                     return x * scale

@@ -1,10 +1,15 @@
 """Finding the few states whose values still move differently from the rest, and a problem of those states alone.
 
-In queues, ages and stocks, news travels between states with nearby numbers. So states are taken in blocks.
+In queues, ages and stocks, news travels between states with nearby numbers, so a few blocks of them hold it. In a maze
+it spreads as a front, which only the model's own links can follow.
 """
+
+import functools
 
 import numpy as np
 
+from jaxrl_value.backend.sparse import CSR
+from jaxrl_value.solvers import graph
 from jaxrl_value.solvers.bellman import Problem
 from jaxrl_value.solvers.choices import Choices, Even, Uneven
 from jaxrl_value.solvers.matrix import Matrix, rows_of
@@ -12,6 +17,32 @@ from jaxrl_value.solvers.matrix import Matrix, rows_of
 BLOCK = 128  # states
 BLOCKS = 16
 FEWEST_STATES = 20_000
+DEPTH = 32  # steps that a front may advance
+
+
+class Focus:
+    """Looks for such states after each sweep, for as long as that pays."""
+
+    def __init__(self, problem: Problem, tol: float) -> None:
+        self.problem, self.calm = problem, tol * (1 - problem.discounts[1]) / 2
+        self.looks, self.bound, self.blocks, self.misses = 0, np.inf, True, 0
+
+    def states(self, change: np.ndarray, bound: float) -> np.ndarray | None:
+        self.looks += 1
+        self.blocks &= self.looks <= 2 or bound < self.bound / 2
+        self.bound = bound
+        if self.blocks and (found := outliers(change)) is not None:
+            return found
+        self.blocks &= self.looks == 1
+        if self.looks < 4 or self.misses > 2 or 16 * np.count_nonzero(moving := abs(change) > self.calm) > len(change):
+            return None
+        found = front(self.backward, moving)
+        self.misses += found is None
+        return found
+
+    @functools.cached_property
+    def backward(self) -> CSR:
+        return CSR.of(graph.state_graph(self.problem, self.problem.reward > -np.inf).T.tocsr())
 
 
 def outliers(change: np.ndarray) -> np.ndarray | None:
@@ -25,6 +56,18 @@ def outliers(change: np.ndarray) -> np.ndarray | None:
         return None
     states = (first[blocks, None] + np.arange(BLOCK)).ravel()
     return states[states < len(change)]
+
+
+def front(backward: CSR, moving: np.ndarray) -> np.ndarray | None:
+    """The states from which those that are `moving` can soon be reached, by the `backward` links, if they are few."""
+    inside, newest, room = moving.copy(), np.flatnonzero(moving), len(moving) // 4
+    for _ in range(DEPTH):
+        if (room := room - len(newest)) < 0:
+            return None
+        found = backward.take(newest).indices
+        newest = np.unique(found[~inside[found]])
+        inside[newest] = True
+    return np.flatnonzero(inside)
 
 
 def isolate(problem: Problem, v: np.ndarray, states: np.ndarray) -> Problem | None:
@@ -41,12 +84,13 @@ def isolate(problem: Problem, v: np.ndarray, states: np.ndarray) -> Problem | No
         choices = Uneven(np.append(0, np.cumsum(counts)))
         index = choices.spread(first - choices.bounds[:-1]) + np.arange(choices.bounds[-1])
     steps = problem.steps.whole.take(index.ravel())
-    place = np.minimum(np.searchsorted(states, steps.indices), len(states) - 1).astype(np.int32)
-    inside = states[place] == steps.indices
-    if 2 * steps.data @ inside < index.size:
+    places = np.zeros(len(v), np.int32)
+    places[states] = np.arange(1, len(states) + 1)
+    rows = rows_of(steps._replace(indices=places.take(steps.indices) - 1))
+    inside = rows.columns.next_state >= 0
+    if 2 * steps.data.sum(where=inside) < steps.data.sum():
         return None
-    rows = rows_of(steps._replace(indices=place))
-    beyond = rows.total(np.where(inside, 0, steps.data * v[steps.indices])).reshape(index.shape)
+    beyond = steps.times(np.where(places, 0, v)).reshape(index.shape)
     return problem._replace(
         steps=Matrix.of(rows.where(inside).matrix(len(states)), choices, index.shape),
         choices=choices,

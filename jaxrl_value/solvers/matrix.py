@@ -12,8 +12,8 @@ from jaxrl_value.backend.sparse import CSR
 from jaxrl_value.mdp.outcomes import Outcomes, Quantity, Rows
 from jaxrl_value.solvers.choices import Choices, Even, Uneven
 
-FEWEST_SHARED = 250_000  # nonzeros, below which waking a thread costs more than it saves
-BLOCK = 2**18  # rows, whose results stay in the cache
+FEWEST_SHARED = 500_000  # nonzeros, below which waking a thread costs more than it saves
+BLOCK = 2**16  # rows, whose results stay in the cache
 
 
 class Block(NamedTuple):

@@ -47,7 +47,8 @@ def prepare(mdp: MDP, dtype: Any) -> Prepared:
         return Prepared(of_outcomes(dataclasses.replace(outcomes), legal), None)  # the copy lets go of the key above
     uneven = 2 * np.count_nonzero(legal) < legal.size
     pair = np.flatnonzero(legal) if uneven else np.arange(legal.size, dtype=np.int32)
-    rows = outcomes.rows().possible(legal).over(pair)
+    rows = outcomes.rows()
+    rows = (rows.possible(legal) if uneven else rows).over(pair)
     choices: Choices = Even()
     if uneven:
         choices, legal = Uneven(np.searchsorted(pair, np.arange(len(legal) + 1) * legal.shape[1])), legal.ravel()[pair]
@@ -79,7 +80,7 @@ def prepare(mdp: MDP, dtype: Any) -> Prepared:
     if not max(gain, loss) <= checks.MAX_REWARD:
         checks.check_rewards(paid, place)
     means = Means(mean(paid), mean(terminal) if terminal.any() else None, gain, loss)
-    rows = rows._replace(columns=Outcomes(next_state, probability, None, None)).where(~terminal)
+    rows = rows._replace(columns=Outcomes(next_state, probability, None, None)).where((given != 0) > terminal)
     steps = Matrix.of(rows.matrix(mdp.num_states), choices, legal.shape)
     return Prepared(
         _problem(steps, choices, legal, means, _unit(width, dtype)),

@@ -64,3 +64,12 @@ def test_a_backup_of_isolated_blocks_is_that_of_the_whole(seed):
     problem, v = discounted(prepared(mdp).problem, 0.9), rng.normal(size=size)
     states = np.flatnonzero(np.arange(size) // focus.BLOCK % 5 < 3)
     assert_allclose(backup(focus.isolate(problem, v, states), v[states]), backup(problem, v)[states])
+
+
+def test_a_front_crosses_a_maze_in_few_full_sweeps():
+    walls = np.where(np.random.default_rng(0).random((60, 900)) < 0.15, "#", ".")
+    walls[30, :2] = "G"
+    maze = make_model("Gridworld", desc=walls, slip=0.1, step_reward=0, goal_reward=1)
+    ours, plain = solve(maze, 0.97), solve(maze, 0.97, method="value_iteration")
+    assert ours.converged and ours.iterations < plain.iterations / 4
+    assert abs(ours.v - plain.v).max() <= ours.error_bound + plain.error_bound

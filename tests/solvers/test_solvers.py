@@ -106,7 +106,7 @@ def test_a_horizon_changes_the_best_action():
 
 
 def test_concrete_models_compile_nothing(compilations):
-    mdp = make_model("RandomMDP", num_states=30_000, num_actions=3)
+    mdp = make_model("RandomMDP", num_states=9_000, num_actions=8)
     with compilations() as compiled:
         for options in {}, {"horizon": 7}, {"method": "value_iteration", "gamma": 0.5}, {"criterion": "average"}:
             evaluate_policy(mdp, solve(mdp, **options).policy, **options | {"method": "auto"})
