@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl_value.backend.dataflow import depends
+from jaxrl_value.backend.dataflow import computation, depends
 from jaxrl_value.backend.random import split
 from jaxrl_value.backend.trees import PyTree, is_key, shapes
 from jaxrl_value.envs.base import Env, Outcome, TimeStep, check_order
 from jaxrl_value.envs.independence import without_frozen_draws
+from jaxrl_value.envs.python_state import PythonState, frozen
 from jaxrl_value.errors import InputError, NoEffect, check_count
 from jaxrl_value.parts.spaces import Discrete, Path, is_traced, mask_paths, part_at, paths_of, place
 from jaxrl_value.parts.transition import Spec
@@ -95,9 +96,28 @@ class FunctionEnv(Env, kw_only=True):
         num_states: int | None = None,
         mask: Callable[[PyTree, PyTree], jax.Array] | None = None,
     ) -> "FunctionEnv":
-        """The environment of these functions, which must take all their chance from their keys."""
-        trace = functools.partial(cls._traced, dynamics, params, actions, max_steps, num_states, mask)
-        return without_frozen_draws(trace, [*vars(dynamics).values(), mask])
+        """The environment of these functions, which must draw only from their keys and keep no state in Python."""
+        python = PythonState(code := [*vars(dynamics).values(), mask])
+        trace = functools.partial(cls._traced, dynamics, params, actions, max_steps, num_states, mask, python.look)
+        try:
+            env, state = without_frozen_draws(trace, code)
+            python.check(*env._tracings(state))
+        except jax.errors.UnexpectedTracerError as error:
+            raise frozen() from error
+        return env
+
+    def _tracings(self, state: PyTree) -> tuple[Callable[[], Any], Callable[[], Any]]:
+        """Functions that tell what one reset computes, and one step from a state of these shapes."""
+
+        def reset(params: PyTree) -> Any:
+            return self._timestep(*self.dynamics.reset(jax.random.key(0), params))
+
+        def step(state: PyTree, action: jax.Array, params: PyTree) -> Any:
+            action = self.spec.spaces.action.value(action)
+            obs, state, *signals = self.dynamics.step(jax.random.key(0), state, action, params)
+            return self._timestep(obs, state), signals
+
+        return lambda: computation(reset, self.params), lambda: computation(step, state, np.int32(0), self.params)
 
     @classmethod
     def _traced(
@@ -108,8 +128,9 @@ class FunctionEnv(Env, kw_only=True):
         max_steps: int | None,
         num_states: int | None,
         mask: Callable[[PyTree, PyTree], jax.Array] | None,
-    ) -> "FunctionEnv":
-        """Shapes and dtypes come from what the functions return: declared spaces are often wrong."""
+        after_reset: Callable[[], None],
+    ) -> tuple["FunctionEnv", PyTree]:
+        """With its state's shapes. All come from what the functions return: declared spaces are often wrong."""
         numeric: list[Any] = []  # flags that are no booleans
 
         def step(state: PyTree, params: PyTree) -> Any:
@@ -127,6 +148,7 @@ class FunctionEnv(Env, kw_only=True):
             return jax.ShapeDtypeStruct(a.shape, a.dtype if is_key(a) else jnp.promote_types(a.dtype, b.dtype))
 
         known, before = shapes(jax.eval_shape(lambda p: dynamics.reset(jax.random.key(0), p), params)), None
+        after_reset()
         mask = ObservedMask.of(known[0]) if mask is None else mask
         # A whole number in the first state may become a fraction only after several steps.
         while before is None or jax.tree.leaves(known[1]) != jax.tree.leaves(before[1]):
@@ -147,7 +169,7 @@ class FunctionEnv(Env, kw_only=True):
         spec = Spec.of(obs, actions.n, num_states, mask is not None, max_steps, in_range=num_states is None)
         types = tuple(x.dtype for x in jax.tree.leaves(state))
         spec = spec.with_spaces(action=actions, mask_path=mask.path if isinstance(mask, ObservedMask) else None)
-        return cls(spec=spec, params=params, dynamics=dynamics, mask=mask, state_types=types)
+        return cls(spec=spec, params=params, dynamics=dynamics, mask=mask, state_types=types), state
 
     def _timestep(self, obs: PyTree, state: PyTree) -> TimeStep:
         leaves, structure = jax.tree.flatten(state)

@@ -19,11 +19,13 @@ import numpy as np
 from jaxrl_value.backend.trees import is_key
 from jaxrl_value.envs.trials import EPISODES, episode, global_draws_undone
 from jaxrl_value.errors import InputError
+from jaxrl_value.parts.registry import is_own
 
 _ROUNDS = 10  # an environment that ignores its seed passes for a shared one at most once in 4¹⁰ times
 _LONG, _SECONDS = 256, 0.1  # the search for a shared container's effect: an episode's steps, and the time for all
 _OBJECTS, _ITEMS, _SIZE = 2_000, 64, 100_000  # how much of an environment's data is looked at
 _CONTAINERS = list, dict, set, collections.deque, bytearray
+JITTED = type(jax.jit(abs))
 _WAY_OUT = "The function must make a new environment, with a simulator of its own, each time it is called."
 
 
@@ -35,7 +37,7 @@ def check_distinct(envs: Sequence[Any]) -> None:
 def check_independent(first: Any, second: Any) -> None:
     """Refuse two adapted environments if using one changes what the other does within an episode."""
     ours, theirs = _held(first), _held(second)
-    shared = [pair for key, pair in ours.items() if key in theirs and _is_container(pair[1])]
+    shared = [pair for key, pair in ours.items() if key in theirs and is_container(pair[1])]
     names = None
     with contextlib.suppress(Exception), global_draws_undone():  # training reports an environment's errors
         names = shared and _culprits(first, second, shared)
@@ -84,8 +86,7 @@ def generator_states(env: Any) -> set[bytes]:
 
 def without_frozen_draws(trace: Callable[[], Any], code: Sequence[Any]) -> Any:
     """The result of `trace`, which traces `code`. It is refused if each tracing draws from a generator on the host."""
-    roots = [inspect.unwrap(getattr(x, "func", x)) for x in code if hasattr(x, "__module__")]
-    held = [x for _, x in _reachable([*roots, *code], roots).values() if _is_generator(x)]
+    held = [x for _, x in held_by(code) if _is_generator(x)]
 
     def states() -> bytes:
         return pickle.dumps((np.random.get_state(legacy=False), random.getstate(), held))
@@ -100,6 +101,18 @@ def without_frozen_draws(trace: Callable[[], Any], code: Sequence[Any]) -> Any:
         "trace it, so every step would get the same draw. Draw from the key with jax.random, and make fixed tables "
         "outside these functions."
     )
+
+
+def held_by(code: Sequence[Any]) -> list[tuple[str, Any]]:
+    """The name and value of what these functions and objects can reach."""
+    roots = [inspect.unwrap(getattr(x, "func", x)) for x in code if hasattr(x, "__module__")]
+    return list(_reachable([*roots, *code], roots).values())
+
+
+def names_in(code: types.CodeType) -> list[str]:
+    """The globals and attributes that a function names, in its inner functions too."""
+    inner = (names_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
+    return list(dict.fromkeys(itertools.chain(code.co_names, *inner)))
 
 
 def _is_generator(x: Any) -> bool:
@@ -139,7 +152,7 @@ def _culprits(first: Any, second: Any, shared: list[tuple[str, Any]]) -> str | N
 
     @global_draws_undone()
     def trace(seed: int, length: int, contents: list[tuple[Any, Any]], disturbed: bool) -> list[Any]:
-        _restore(contents)
+        restore(contents)
         steps = episode(first, seed, length, seed)
         start = next(steps)
         with global_draws_undone():
@@ -152,32 +165,32 @@ def _culprits(first: Any, second: Any, shared: list[tuple[str, Any]]) -> str | N
         next(steps)
         before = [(name, x, copy.copy(x)) for name, x in shared]
         length = 1 + sum(1 for _ in itertools.takewhile(lambda _: time.monotonic() < deadline, steps))
-        if changed := [(name, x, old) for name, x, old in before if _content(x) != _content(old)]:
+        if changed := [(name, x, old) for name, x, old in before if content(x) != content(old)]:
             contents, now = [(x, old) for _, x, old in changed], [(x, copy.copy(x)) for _, x, _ in changed]
             try:
                 if _is_disturbed(functools.partial(trace, seed, length, contents)):
                     now = contents  # so that the next call finds it too
                     return " and ".join(sorted({name for name, _, _ in changed}))
             finally:
-                _restore(now)
+                restore(now)
         if time.monotonic() > deadline:
             break
     return None
 
 
-def _is_container(x: Any) -> bool:
+def is_container(x: Any) -> bool:
     if type(x) is np.ndarray:
         return x.flags.writeable and x.size <= _SIZE
     return isinstance(x, _CONTAINERS) and len(x) <= _SIZE
 
 
-def _content(x: Any) -> Any:
+def content(x: Any) -> Any:
     if isinstance(x, np.ndarray):
         return x.tobytes()
     return x if isinstance(x, set) else list(map(id, [*x, *x.values()] if isinstance(x, dict) else x))
 
 
-def _restore(contents: list[tuple[Any, Any]]) -> None:
+def restore(contents: list[tuple[Any, Any]]) -> None:
     for x, old in contents:
         if isinstance(x, np.ndarray):
             x[...] = old
@@ -195,7 +208,7 @@ def _held(env: Any) -> dict[int, tuple[str, Any]]:
 
 
 def _reachable(roots: Iterable[Any], code: Iterable[Any]) -> dict[int, tuple[str, Any]]:
-    """By id, the name and value of what `roots` reach within the packages of `code`."""
+    """By id, the name and value of what `roots` reach within the packages of `code`, and the user's own."""
     packages = {"__main__", *map(_package, code)} - {"gymnasium", "jaxrl_value"}
     queue = collections.deque(("self", root) for root in roots)
     found: dict[int, tuple[str, Any]] = {}
@@ -218,13 +231,15 @@ def _parts(name: str, x: Any, packages: set[str]) -> Iterable[tuple[str, Any]]:
         return [(name, x.__func__), (name, getattr(x, "__self__", None))]
     if isinstance(x, functools.partial):
         return [(name, x.func), (name, x.args), (name, x.keywords)]
+    if isinstance(x, JITTED):
+        return [(name, getattr(x, "__wrapped__", None))]
     code = x if isinstance(x, type | types.FunctionType) else type(x)
-    if _package(code) not in packages and code is not types.SimpleNamespace:
+    if _package(code) not in packages and code is not types.SimpleNamespace and not is_own(code):
         return []
     if isinstance(x, types.FunctionType):
         cells = zip(x.__code__.co_freevars, x.__closure__ or (), strict=True)
         closed = [(free, cell.cell_contents) for free, cell in cells if cell != types.CellType()]
-        return [*closed, *((used, x.__globals__.get(used)) for used in x.__code__.co_names), (name, x.__defaults__)]
+        return [*closed, *((used, x.__globals__.get(used)) for used in names_in(x.__code__)), (name, x.__defaults__)]
     members = getattr(x, "__dict__", {})
     named = [pair for pair in members.items() if not pair[0].startswith("__")]
     return [*named, (name, x.__bases__ if isinstance(x, type) else (members, type(x)))]

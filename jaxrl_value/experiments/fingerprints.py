@@ -8,8 +8,6 @@ import hashlib
 import io
 import logging
 import numbers
-import sys
-import sysconfig
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,8 +18,8 @@ import jax
 import numpy as np
 
 from jaxrl_value.backend.trees import PyTree, is_key
+from jaxrl_value.parts.registry import is_own
 
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 _DEPTH = 8
 _CONTENTS: dict[int, str] = {}  # the digests of living arrays
 # The instructions that say what code does, in forms that every Python version shares.
@@ -107,15 +105,6 @@ def _watched(token: Any) -> Any:
         jax.clear_caches()
     _CONTENTS[key] = content
     return content
-
-
-def is_own(kind: Any) -> bool:
-    """Whether a class, function or module is the user's, and not part of an installed library."""
-    name = kind.__name__ if isinstance(kind, types.ModuleType) else getattr(kind, "__module__", None) or "builtins"
-    module = sys.modules.get(name)
-    if name.split(".")[0] == "jaxrl_value" or name in sys.builtin_module_names:
-        return False
-    return not (getattr(module, "__file__", None) or "").startswith(_LIBRARIES)
 
 
 def _source(value: Any, seen: set[int], depth: int) -> Iterator[Any]:

@@ -16,6 +16,7 @@ from jaxrl_value.envs.episodes import Episodes
 from jaxrl_value.envs.host import HostEnv
 from jaxrl_value.envs.trials import global_draws_undone
 from jaxrl_value.experiments import fingerprints
+from jaxrl_value.parts.registry import is_own
 
 _BLOCK, _BLOCKS, _SECONDS = 16, 32, 0.25  # a probe stops after 512 steps, or after the block that passes this time
 
@@ -85,12 +86,12 @@ def _settings(env: Any) -> dict[str, Any]:
     while layers[-1] is not env.unwrapped:
         layers.append(layers[-1].env)
     for i, layer in enumerate(reversed(layers)):
-        prefix, is_own = f"{type(layer).__name__}." * bool(i), fingerprints.is_own(type(layer))
-        if is_own:
+        prefix, own = f"{type(layer).__name__}." * bool(i), is_own(type(layer))
+        if own:
             found[f"{prefix}numbers_in_code"] = {"of": fingerprints.numbers_in(type(layer))}
         for name, value in vars(layer).items() if not type(layer).__module__.startswith("jaxrl_value.") else ():
-            if (is_own or name[0] != "_") and _is_setting(name, value):  # a library may gain or lose an attribute
-                found.setdefault(prefix + name, _short(value) if is_own else {"default": _short(value)})
+            if (own or name[0] != "_") and _is_setting(name, value):  # a library may gain or lose an attribute
+                found.setdefault(prefix + name, _short(value) if own else {"default": _short(value)})
     return found
 
 

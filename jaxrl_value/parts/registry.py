@@ -1,7 +1,10 @@
 """The classes that text and files may name."""
 
 import dataclasses
-from typing import TypeVar
+import sys
+import sysconfig
+import types
+from typing import Any, TypeVar
 
 import flax.linen as nn
 
@@ -14,6 +17,7 @@ BUILT_IN: dict[str, type] = {}
 OWN: dict[str, type] = {
     kind.__name__: kind for kind in (nn.GRUCell, nn.LSTMCell, nn.OptimizedLSTMCell, nn.MGUCell, nn.SimpleCell)
 }
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 
 
 def register(kind: Kind) -> Kind:
@@ -41,3 +45,12 @@ def register(kind: Kind) -> Kind:
     else:
         OWN[kind.__name__] = kind
     return kind
+
+
+def is_own(kind: Any) -> bool:
+    """Whether a class, function or module is the user's, and not part of an installed library."""
+    name = kind.__name__ if isinstance(kind, types.ModuleType) else getattr(kind, "__module__", None) or "builtins"
+    module = sys.modules.get(name)
+    if name.split(".")[0] == "jaxrl_value" or name in sys.builtin_module_names:
+        return False
+    return not (getattr(module, "__file__", None) or "").startswith(_LIBRARIES)
