@@ -108,6 +108,8 @@ def _training(s: Settings, agent: Any, env: Any, warm_up_steps: int) -> Trial:
         return {"updates": updates, "scores": scores}
 
     short = replace(agent, total_steps=warm_up_steps)
+    if isinstance(agent, jv.DQN):  # `train` refuses a period of ours that the run never reaches
+        short = replace(short, target_period=jv.DQN.target_period)
     return Trial(s.seeds * agent.total_steps, lambda: train(agent), inspect, lambda: train(short))
 
 

@@ -5,7 +5,7 @@ hold a value that one of them has no use for.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from jaxrl_value.agents.pqn import PQN
 from jaxrl_value.errors import InputError
 from jaxrl_value.networks.torsos import MLP
 from jaxrl_value.parts.backups import Munchausen
+from jaxrl_value.parts.exploration import EpsilonGreedy, EzGreedy
 from jaxrl_value.parts.schedules import Linear, PerEpisode, PerVisit
 from jaxrl_value.parts.transition import Spec
 from jaxrl_value.replay.ring import PrioritizedReplay
@@ -58,6 +59,21 @@ def check_grid(names: Iterable[str], settings: Sequence[tuple[Mapping[str, Any],
             raise InputError(f"A grid over {name} compares nothing: {reason}.")
 
 
+def check_reach(settings: Sequence[Agent], is_usual: Callable[[str, Any], bool]) -> None:
+    """Refuse a value that no run of a sweep gets to use. A default or a preset's `is_usual`, and suits a trial run.
+
+    Only a sweep knows how long its runs are: a caller's own loop need not stop at `total_steps`.
+    """
+    never = (dict(_never_reached(agent)) for agent in settings)
+    idle = next(never)
+    for others in never if idle else ():
+        idle = {name: reason for name, reason in idle.items() if name in others}
+    for name, reason in idle.items():
+        for value in (all_fields(agent)[name] for agent in settings):
+            if not is_usual(name, value):
+                raise InputError(f"{name}={value!r} would have no effect: {reason}.")
+
+
 def _identity(agent: Agent) -> Any:
     leaves, structure = jax.tree.flatten(as_traced(agent))
     return structure, tuple(np.asarray(x).tobytes() for x in leaves)
@@ -75,6 +91,7 @@ def _unread(agent: Agent, spec: Spec) -> Reasons:
     """The fields that no run of any length would use."""
     for name, part in all_fields(agent).items():
         yield from ((f"{name}.{field}", reason) for field, reason in _unread_in(part, name))
+    yield from _never_starts(agent)
     if isinstance(agent, DeepAgent):
         if not jax.tree.leaves(jax.eval_shape(lambda: agent.first_moments(spec))):
             yield "normalize_observations", "this environment's observations are not of a kind that is standardized"
@@ -110,21 +127,62 @@ def _unread_in(part: Any, name: str) -> Reasons:
         yield "beta", f"with {name}.alpha=0 all weights are equal"
 
 
+def _is_greedy(agent: Agent) -> bool:
+    rate = agent.epsilon
+    if type(rate) is Linear:
+        return _is(rate.end, 0) and (_is(rate.start, 0) or _is(rate.fraction, 0))
+    return _is(rate.start if type(rate) is PerEpisode else rate, 0)
+
+
+def _never_starts(agent: Agent) -> Reasons:
+    if type(agent.exploration) is EzGreedy and _is_greedy(agent):
+        yield "exploration", "EzGreedy starts a repeat with the chance epsilon, which is 0 while this agent learns"
+
+
+def _updates(agent: DQN) -> int | None:
+    """The gradient updates of a run, if they are known."""
+    if not is_known(agent.total_steps, agent.warmup_steps, agent.updates_per_step):
+        return None
+    steps = agent.total_steps // agent.num_envs - max(math.ceil(agent.warmup_steps / agent.num_envs), agent.window - 1)
+    return max(math.floor(steps * agent.updates_per_step + 1e-4), 0)
+
+
+def _never_reached(agent: Agent) -> Reasons:
+    """The periods and thresholds that lie beyond the end of a run."""
+    yield from _never_starts(agent)
+    if not isinstance(agent, DeepAgent) or not is_known(agent.total_steps):
+        return
+    steps = int(agent.total_steps // agent.num_envs)
+    if (hold := getattr(agent.head, "hold", 1)) > 1 and hold >= steps:
+        yield "head.hold", f"it counts the steps of one env, and a run's {steps:,} end before the noise is drawn anew"
+    if not isinstance(agent, DQN) or (updates := _updates(agent)) is None:
+        return
+    if agent.n_step > steps:
+        yield "n_step", f"a run takes {steps:,} steps in each env, so it ends before its first update"
+    if not updates and agent.updates_per_step < 1:
+        yield "updates_per_step", "the run ends before its first update"
+    if is_known(agent.target_period) and agent.target_period >= updates:
+        reason = f"a run's {updates:,} updates end before the target network first moves"
+        each = agent.num_envs / agent.updates_per_step
+        yield "target_period", f"{reason}. The period counts gradient updates, here one for every {each:g} env steps"
+
+
 def _out_of_reach(agent: Agent) -> Reasons:
     """The fields that this run's length or discount makes idle. One such value is harmless, as in a trial run."""
     if _is(agent.gamma, 0):
         for name in "n_step", "trace_decay":
             yield name, "with gamma=0 a target is its first reward"
-    if not isinstance(agent, DQN) or not is_known(agent.total_steps, agent.warmup_steps, agent.updates_per_step):
+    if type(agent.exploration) is EpsilonGreedy and _is_greedy(agent):
+        yield "exploration", "epsilon is 0"
+    for name, reason in _never_reached(agent):
+        yield name, reason
+        if name == "target_period":
+            yield "target_rate", reason
+    if not isinstance(agent, DQN) or (updates := _updates(agent)) is None:
         return
-    steps = agent.total_steps // agent.num_envs - math.ceil(agent.warmup_steps / agent.num_envs)
-    updates = max(math.floor(steps * agent.updates_per_step + 1e-4), 0)
     if not updates:
         for name in all_fields(agent).keys() - {"total_steps", "num_envs"}:
             yield name, "the run ends before its first update"
-    if is_known(agent.target_period) and agent.target_period >= updates:
-        for name in "target_period", "target_rate":
-            yield name, f"a run's {updates:,} updates end before the target network first moves"
     if _is(agent.gamma, 0) and type(agent.backup) is not Munchausen:
         for name in "target_period", "target_rate", "backup":
             yield name, "with gamma=0 a target is its first reward"

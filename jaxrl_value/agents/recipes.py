@@ -17,7 +17,7 @@ from jaxrl_value.agents.components import parse
 from jaxrl_value.agents.deep import DeepAgent
 from jaxrl_value.agents.dqn import DQN
 from jaxrl_value.agents.effects import check_overrides
-from jaxrl_value.agents.fields import with_fields
+from jaxrl_value.agents.fields import all_fields, with_fields
 from jaxrl_value.agents.optimizers import finds_own_rate
 from jaxrl_value.agents.pqn import PQN
 from jaxrl_value.agents.tabular import DoubleQLearning, ExpectedSarsa, QLearning, Sarsa, Tabular
@@ -121,6 +121,16 @@ def make_agent(name: str | type[Agent], env: Any, /, **fields: Any) -> Agent:
     agent.check(env.spec)
     check_overrides(agent, fields, env.spec)
     return agent
+
+
+def is_usual(kind: type[Agent], env: Any, name: str, value: Any) -> bool:
+    """Whether a field has its default, or a value that the presets give some agent in this environment."""
+    tables = _tables(read_presets("jaxrl_value.agents", "presets.toml"), env.name, env.spec, None)
+    sections = [*PARTS.values(), *(section for table in tables for section in table.values())]
+    for base in kind.__mro__:
+        for field in dataclasses.fields(base) if dataclasses.is_dataclass(base) else ():
+            sections.append({field.name: field.default} | all_fields(field.default, f"{field.name}."))
+    return is_known(value) and any(is_known(usual := x.get(name)) and usual == value for x in sections)
 
 
 def agent_names() -> list[str]:

@@ -12,8 +12,9 @@ import jax
 import numpy as np
 
 from jaxrl_value.agents.base import Agent
-from jaxrl_value.agents.effects import check_grid
+from jaxrl_value.agents.effects import check_grid, check_reach
 from jaxrl_value.agents.fields import as_traced, with_fields
+from jaxrl_value.agents.recipes import is_usual
 from jaxrl_value.envs.base import Env
 from jaxrl_value.envs.registry import leniently, recipe, variants
 from jaxrl_value.errors import InputError, check_count, unknown
@@ -132,6 +133,12 @@ class Sweep:
                 for policy in {id(policy): policy for policy in map(setting.start.policy, listed)}.values():
                     setting.agent.inheritance(policy, setting.env.spec)
         return sweep
+
+    def check_reach(self) -> None:
+        """Refuse a value of the caller's that none of the runs gets to use."""
+        check_reach(
+            [setting.agent for setting in self.settings], functools.partial(is_usual, type(self.agent), self.env)
+        )
 
     def __len__(self) -> int:
         return len(self.seeds) * len(self.points)

@@ -74,6 +74,13 @@ class Folder:
             return Sweep.of(format_1.agent_of_format_1(agent, env, ledger.agent), env, seeds, grid, rules=1, **options)
         return Sweep.of(agent, env, seeds, grid, **options)
 
+    def has_begun(self, sweep: Sweep) -> bool:
+        """Whether the ledger lists one of the request's points of the grid."""
+        if (ledger := self.ledger()) is None:
+            return False
+        listed = [entry["labels"] for entry in ledger.settings]
+        return any(setting.labels in listed for setting in sweep.settings)
+
     def admit(self, sweep: Sweep) -> tuple[Ledger, list[int]]:
         """The ledger with the request's settings, and their numbers. Nothing is written."""
         if self.path.exists() and not self.path.is_dir():

@@ -88,6 +88,8 @@ def request(
         "start": None if start_from is None else starts_of(start_from),
     }
     sweep = (folder.sweep_of if folder else Sweep.of)(agent, env, seeds, grid, **options)
+    if not (folder and folder.has_begun(sweep)):
+        sweep.check_reach()
     if folder and jax.process_count() == 1:
         folder.admit(sweep)
     return sweep
