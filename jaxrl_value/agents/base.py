@@ -186,14 +186,6 @@ def check_slot(name: str, value: Any, kind: Any, example: str) -> None:
         raise InputError(f"{name} must be {example}, not {value!r}.")
 
 
-def check_spaces(policy: Policy, spec: Spec) -> None:
-    """Refuse to start from a policy whose actions or bins mean something else here."""
-    for name in "action", "bins":
-        there, here = getattr(policy.spaces, name, None), getattr(spec.spaces, name)
-        if there and here and there != here:
-            raise unfit(f"its {name} is {there}, and this environment's is {here}")
-
-
 def unfit(reason: str) -> InputError:
     return InputError(f"The runs cannot start from this policy: {reason}.")
 

@@ -12,7 +12,7 @@ import optax
 from flax import struct
 
 from jaxrl_value.agents.additions import Addition, Context, Learner, Outputs
-from jaxrl_value.agents.base import Agent, AgentState, Info, check_slot, check_spaces, key_for
+from jaxrl_value.agents.base import Agent, AgentState, Info, check_slot, key_for
 from jaxrl_value.agents.fields import as_traced
 from jaxrl_value.agents.optimizers import ADVICE, Factory, Optimizer, following_params
 from jaxrl_value.agents.warm_starts import taken_over
@@ -279,7 +279,7 @@ class DeepAgent(Agent, kw_only=True):
         return Learner(params, self._optimizer.init(params), jnp.int32(0), jnp.float32(0), states)
 
     def inheritance(self, policy: Policy, spec: Spec) -> tuple[Any, ...]:
-        check_spaces(policy, spec)
+        policy.check_suits(spec)
         return taken_over(policy, _first_policy.eval_shape(as_traced(self.replace(name="")), spec), self.value)
 
     def inherit(self, state: Any, inheritance: tuple[Any, ...]) -> Any:

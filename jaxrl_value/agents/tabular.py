@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl_value.agents.base import Agent, AgentState, Info, check_spaces, unfit
+from jaxrl_value.agents.base import Agent, AgentState, Info, unfit
 from jaxrl_value.backend.random import below, split
 from jaxrl_value.backend.reductions import total
 from jaxrl_value.backend.tables import at_rows, draw_at_rows, move_cells, scratch_for
@@ -98,7 +98,7 @@ class Tabular(Agent, kw_only=True):
         shape = spec.spaces.num_states, spec.num_actions
         if not isinstance(policy, TablePolicy) or policy.table.shape != shape:
             raise unfit(f"this agent needs a table of {shape[0]:,} states and {shape[1]:,} actions")
-        check_spaces(policy, spec)
+        policy.check_suits(spec)
         return policy.table
 
     def inherit(self, state: TableState, inheritance: jax.Array) -> TableState:

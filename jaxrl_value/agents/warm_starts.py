@@ -51,6 +51,4 @@ def _kind(policy: NetworkPolicy) -> dict[str, Any]:
         "value": type(policy.value).__name__,
         "normalize_observations": policy.inputs is not None,
         "normalize_returns": policy.normalize_returns,
-        "shape of observations": policy.shapes,
-        "number of actions": policy.network.num_actions,
     }

@@ -208,7 +208,15 @@ def _number(reward: Any, terminated: Any) -> float:
 
 def _owned(obs: Any, path: Path, space: Any) -> np.ndarray:
     """A copy of one array of an observation, which must be as its space declares."""
-    x = np.array(part_at(obs, path))
+    try:
+        x = np.array(part_at(obs, path))
+        if x.dtype.kind in "OSU":
+            x = np.array([number + 0 for number in x.flat]).reshape(x.shape)
+    except (LookupError, AttributeError, TypeError, ValueError):
+        raise InputError(
+            f"The environment gave {obs!r:.200}, which has no numbers for its {place(path)}. Every observation must "
+            "fit the space, also that of a step that terminates."
+        ) from None
     if x.shape != space.shape:
         raise InputError(f"The environment's {place(path)} has shape {x.shape}, but its space declares {space.shape}.")
     return x if x.dtype == space.dtype else exactly(x, space.dtype, path)

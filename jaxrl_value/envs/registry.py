@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import inspect
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -72,6 +73,9 @@ def make_env(source: Any, /, **options: Any) -> Env:
         check_count("frame_stack", frames, high=255)
     mdp = _model(source, own)
     env: Env = _adapt(source, max_steps, frames, own) if mdp is None else TableEnv.of(mdp, max_steps)
+    if mdp is not None and (mdp.state_names or mdp.action_names):
+        names = json.dumps({"state": mdp.state_names, "action": mdp.action_names})
+        env = env.replace(spec=env.spec.with_spaces(names=names))
     name = _name(source) if mdp is None or (isinstance(source, str) and source in MODELS) else mdp.name
     if stacks := (frames or 1) > 1 and not env.on_host:
         if bins is not None:

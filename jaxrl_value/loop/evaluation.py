@@ -13,7 +13,7 @@ from jaxrl_value.backend.random import fold_in, split
 from jaxrl_value.envs.base import Env, TimeStep
 from jaxrl_value.envs.host import HostEnv
 from jaxrl_value.errors import InputError, check_count
-from jaxrl_value.networks.policies import Policy, TablePolicy
+from jaxrl_value.networks.policies import Policy
 from jaxrl_value.parts.transition import Transition
 
 LONGEST = 100_000  # steps, where an environment has no time limit
@@ -49,7 +49,7 @@ def evaluate(
         raise InputError("evaluate takes a policy, such as agent.policy(state.agent), and an environment.")
     check_count("episodes", episodes, high=2**24)
     check_count("num_envs", num_envs)
-    _check_suits(policy, env)
+    policy.check_suits(env.spec)
     horizon = np.int32(env.spec.max_steps or LONGEST)
     if not isinstance(env, HostEnv):
         first, later = split(key)
@@ -73,18 +73,6 @@ def host_rounds(policy: Policy, env: HostEnv, key: jax.Array, width: int, horizo
 
     with env.open(width, int(seeds.integers(2**30))) as link:
         yield rounds()
-
-
-def _check_suits(policy: Policy, env: Env) -> None:
-    own, given = policy.spaces, env.spec.spaces
-    if own is None:
-        return
-    pairs = {"actions": (own.action.n, given.action.n), "bins": (own.bins, given.bins)}
-    if isinstance(policy, TablePolicy) or (own.num_states and given.num_states):
-        pairs["states"] = own.num_states, given.num_states
-    for name, (trained, met) in pairs.items():
-        if trained != met and not (name == "bins" and None in (trained, met)):
-            raise InputError(f"The policy's {name} are {trained}, and those of {env.name} are {met}.")
 
 
 @jax.jit

@@ -1,7 +1,7 @@
 """The policies of deep agents."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from jaxrl_value.networks.policies import HAS_MEMORY, LearnedPolicy
 from jaxrl_value.networks.scaling import Moments
 from jaxrl_value.parts import archive, observations
 from jaxrl_value.parts.spaces import as_array, paths_of
-from jaxrl_value.parts.transition import Batch, Carry
+from jaxrl_value.parts.transition import Batch, Carry, Spec
 from jaxrl_value.parts.values import Value
 
 
@@ -44,6 +44,16 @@ class NetworkPolicy(LearnedPolicy, eq=False):
         self.batch_shape(obs)
         parts = zip(map(as_array, leaves), self.dtypes, paths_of(obs), strict=True)
         return jax.tree.unflatten(structure, [observations.exactly(*part) for part in parts]), possible
+
+    def _differences(self, spec: Spec) -> Iterator[tuple[str, Any, Any]]:
+        yield from super()._differences(spec)
+        for what, own, met in (
+            ("number of actions is", self.network.num_actions, spec.num_actions),
+            ("shape of observations is", self.shapes, tuple(x.shape for x in spec.leaves)),
+            ("number of states is", self.network.num_states, spec.num_states),
+        ):
+            if own != met:
+                yield what, own, met
 
     def batch_shape(self, encoded: PyTree) -> tuple[int, ...]:
         given = [np.shape(x) for x in jax.tree.leaves(encoded)]

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from jaxrl_value.parts import archive, observations
 from jaxrl_value.parts.exploration import greedy_action
 from jaxrl_value.parts.node import Node
 from jaxrl_value.parts.spaces import Discrete, Spaces, as_array, is_traced
-from jaxrl_value.parts.transition import Carry
+from jaxrl_value.parts.transition import Carry, Spec
 
 HAS_MEMORY = (
     "This policy has memory, so one observation does not tell its action or its values. Play it step by step: "
@@ -111,6 +112,14 @@ class Policy(Node, eq=False):
         """Own observations as agents get them, and for each whether it is possible."""
         return (obs, np.True_) if self.spaces is None else observations.read(obs, self.spaces)
 
+    def check_suits(self, spec: Spec) -> None:
+        """Raise InputError if this environment's observations or actions are not those that the policy knows."""
+        refuse_differences(self._differences(spec))
+
+    def _differences(self, spec: Spec) -> Iterator[tuple[str, Any, Any]]:
+        if self.spaces:
+            yield from self.spaces.differences(spec.spaces)
+
     def values(self, encoded: PyTree) -> jax.Array:
         """The action values of observations as agents get them."""
         return self.q_values(encoded)
@@ -178,6 +187,11 @@ class TablePolicy(LearnedPolicy, eq=False):
         states, actions = self.table.shape[-2:]
         return observations.read(obs, self.spaces or Spaces(((),), (Discrete.of(states),), Discrete.of(actions)))
 
+    def _differences(self, spec: Spec) -> Iterator[tuple[str, Any, Any]]:
+        yield from super()._differences(spec)
+        if (own := self.table.shape[-2:]) != (met := (spec.spaces.num_states, spec.num_actions)):
+            yield "numbers of states and actions are", own, met
+
     def values(self, encoded: PyTree) -> jax.Array:
         return jnp.asarray(self.table)[self.spaces.index(encoded) if self.spaces else encoded]
 
@@ -214,12 +228,21 @@ class OwnPolicy(Policy, eq=False):
     def rebuilt(self, like: Policy) -> Policy:
         """`like`, with these arrays. They may have an axis for the runs in front."""
         leaves, structure = jax.tree.flatten(like)
+        stored = json.loads(self.template) or {}
+        spaces = archive.decode((stored.get("fields") or (stored.get("holds") or {}).get("dict", {})).get("spaces"))
+        if isinstance(spaces, Spaces) and like.spaces:
+            refuse_differences(spaces.differences(like.spaces))
         if _paths(like) == self.paths:
             pairs = zip(self.arrays, leaves, strict=True)
             arrays = [jax.random.wrap_key_data(x, dtype=to.dtype) if is_key(to) else x for x, to in pairs]
             if all(np.shape(x)[np.ndim(x) - to.ndim :] == to.shape for x, to in zip(arrays, leaves, strict=True)):
                 return jax.tree.unflatten(structure, arrays)
         raise InputError(f"This agent's policy has other arrays than the stored {self.kind}.")
+
+
+def refuse_differences(differences: Iterator[tuple[str, Any, Any]]) -> None:
+    for what, own, met in differences:
+        raise InputError(f"The policy was trained in another environment. The policy's {what} {own}, but here {met}.")
 
 
 def storable(policy: Policy) -> Policy:

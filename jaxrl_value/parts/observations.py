@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_value.errors import InputError
+from jaxrl_value.errors import InputError, unknown
 from jaxrl_value.parts.spaces import (
     Bins,
     Discrete,
@@ -24,10 +24,15 @@ from jaxrl_value.parts.spaces import (
 )
 
 _FAR = 100  # no observation lies this many times the width of its bounds beyond them
+_USE_A_LIST = " Pass a batch of observations as a list, not as a tuple."
 
 
 def read(obs: Any, spaces: Spaces) -> tuple[Any, Any]:
     """`obs` as agents get it, and for each observation whether it is possible at all. Only traced ones may not be."""
+    if states := spaces.positions["state"]:
+        obs = _by_position(obs, states)
+    if _is_tuple_of_observations(obs) and all(space and not space.shape for space in spaces.discrete):
+        _refuse_rows(obs, spaces.paths)
     parts, possible = parts_of(obs, spaces.paths), np.True_
     if spaces.bins:
         parts = [_binned(parts[0], spaces.bins)]
@@ -65,7 +70,30 @@ def parts_of(obs: Any, paths: Sequence[Path]) -> list[Any]:
     except (LookupError, AttributeError, TypeError, ValueError):
         pass
     wanted = "numbers for " + ", ".join(map(place, paths)) if paths[0] else "a number or an array of numbers"
-    raise InputError(f"This policy takes {wanted}, not {obs!r:.200}.")
+    raise InputError(f"This policy takes {wanted}, not {obs!r:.200}.{_USE_A_LIST * _is_tuple_of_observations(obs)}")
+
+
+def _is_tuple_of_observations(obs: Any) -> bool:
+    """Whether it looks like one. It may be a single observation with nested parts."""
+    return type(obs) is tuple and bool(obs) and all(isinstance(one, tuple | Mapping) for one in obs)
+
+
+def _refuse_rows(obs: tuple[Any, ...], paths: Sequence[Path]) -> None:
+    """Where each part is one number, n tuples of n would be read as columns, though they may be observations."""
+    if paths[0] and all(paths_of(one) == tuple(paths) for one in obs):
+        raise InputError(f"This policy takes a tuple as one observation, which {obs!r:.200} is not.{_USE_A_LIST}")
+
+
+def _by_position(obs: Any, states: Mapping[str, int]) -> Any:
+    """`obs` with each state's name replaced by its position. Numbers are positions already."""
+    if isinstance(obs, str):
+        if obs not in states:
+            raise unknown("state", str(obs), states)
+        return states[obs]
+    if hasattr(obs, "dtype") and not is_traced(obs) and np.asarray(obs).dtype.kind in "OU":
+        obs = np.asarray(obs).tolist()
+        return _by_position(obs, states) if isinstance(obs, str | list) else obs
+    return [_by_position(one, states) for one in obs] if isinstance(obs, list | tuple) else obs
 
 
 def exactly(x: Any, dtype: Any, path: Path = ()) -> Any:

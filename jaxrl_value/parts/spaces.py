@@ -7,8 +7,9 @@ import collections
 import dataclasses
 import functools
 import itertools
+import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -50,6 +51,12 @@ class Discrete:
     def of(cls, sizes: Any, starts: Any = 0, keys: Path | None = None) -> "Discrete":
         sizes, starts = np.broadcast_arrays(sizes, starts)
         return cls(tuple(sizes.ravel().tolist()), tuple(starts.ravel().tolist()), sizes.shape, keys)
+
+    def __str__(self) -> str:
+        ranges = [f"{start} to {start + size - 1}" for size, start in zip(self.sizes, self.starts, strict=True)]
+        if self.keys is not None:
+            return ", ".join(f"[{key!r}] {values}" for key, values in zip(self.keys, ranges, strict=True))
+        return f"{', '.join(ranges):.200} in the shape {self.shape}" if self.shape else ranges[0]
 
     @property
     def n(self) -> int:
@@ -213,6 +220,7 @@ class Spaces:
         mask_frames: In a stack of frames, the axis of that mask's frames, counted from the end.
         legal: The mask of every state, if that is fixed: [states, actions] bits, in hexadecimal.
         bins: The grid that turns raw observations into a state's index.
+        names: A model's lists of "state" and "action" names, as JSON, which is quick to hash.
     """
 
     paths: tuple[Path, ...]
@@ -223,6 +231,34 @@ class Spaces:
     legal: str | None = dataclasses.field(default=None, repr=False)
     bins: Bins | None = None
     mask_frames: int | None = None
+    names: str = dataclasses.field(default="{}", repr=False)
+
+    @functools.cached_property
+    def positions(self) -> dict[str, dict[str, int]]:
+        """For "state" and "action", the position that each name stands for."""
+        names = json.loads(self.names)
+        return {kind: {name: i for i, name in enumerate(names.get(kind) or ())} for kind in ("state", "action")}
+
+    def differences(self, other: "Spaces") -> Iterator[tuple[str, Any, Any]]:
+        """Where an observation or an action means something else in `other`: what that is, and both sides."""
+        if dataclasses.replace(self.action, dtype=other.action.dtype) != other.action:
+            yield "actions are", self.action, other.action
+        if self.bins and other.bins and self.bins != other.bins:
+            yield "bins are", self.bins, other.bins
+        if self.paths != other.paths:
+            yield "observations are", ", ".join(map(place, self.paths)), ", ".join(map(place, other.paths))
+            return
+        for path, ours, theirs in zip(self.paths, self.discrete, other.discrete, strict=True):
+            if ours and theirs:
+                same = (ours.sizes, ours.starts, ours.shape) == (theirs.sizes, theirs.starts, theirs.shape)
+            else:  # agents get a lone number less its start, and anything unlisted as it is
+                same = not any(side and not path and not side.shape and side.starts[0] for side in (ours, theirs))
+            if not same:
+                yield f"values of the {place(path)} are", ours or "any numbers", theirs or "any numbers"
+        for kind, positions in self.positions.items() if self.names != other.names else ():
+            for name, position in positions.items():
+                if (elsewhere := other.positions[kind].get(name, position)) != position:
+                    yield f"{kind} {name!r} is", f"at position {position}", f"at position {elsewhere}"
 
     @property
     def num_states(self) -> int | None:

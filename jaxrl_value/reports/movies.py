@@ -21,6 +21,7 @@ def write_gif(policy: Policy, env: Env, path: str | os.PathLike[str], seed: int,
     """Play one episode, for at most `frames` steps. Returns the steps taken and the reward gained."""
     from PIL import Image
 
+    policy.check_suits(env.spec)
     timesteps, rewards = zip(*itertools.islice(_episode(policy, env, seed), frames + 1), strict=True)
     images = []
     for picture in map(_painter(env, timesteps), timesteps):

@@ -79,16 +79,7 @@ def with_spaces(policy: Policy, spec: Callable[[], Spec]) -> Policy:
     """A policy of format 1 lacks its spaces, which the environment knows. Its sizes must be that environment's."""
     if not isinstance(policy, TablePolicy | NetworkPolicy) or policy.spaces is not None:
         return policy
-    known = spec()
-    there: tuple[Any, ...]
-    here: tuple[Any, ...]
-    if isinstance(policy, TablePolicy):
-        there, here = policy.table.shape[-2:], (known.num_states, known.num_actions)
-    else:
-        there = policy.network.num_states, policy.network.num_actions, *policy.shapes
-        here = known.num_states, known.num_actions, *(x.shape for x in known.leaves)
-    if there != here:
-        raise InputError(f"These runs were trained in another environment: its sizes are {there}, not {here}.")
+    policy.check_suits(known := spec())
     return policy.replace(spaces=known.spaces)
 
 
