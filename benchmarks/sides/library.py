@@ -93,6 +93,14 @@ def _epsilon(s: Settings) -> Any:
     return jv.Linear(s.epsilon_start, s.epsilon_end, fraction=s.epsilon_fraction)
 
 
+def _lasting(agent: Any, steps: int) -> Any:
+    """`train` refuses a target period that a run never reaches, except the default, which is longer than ours."""
+    if isinstance(agent, jv.DQN):
+        updates = (steps - agent.warmup_steps) // agent.num_envs * agent.updates_per_step
+        agent = replace(agent, target_period=jv.DQN.target_period) if int(updates) <= agent.target_period else agent
+    return replace(agent, total_steps=steps)
+
+
 def _training(s: Settings, agent: Any, env: Any, warm_up_steps: int) -> Trial:
     """A run's length is not compiled in, so a short one serves as the warm-up."""
     seeds = [getattr(s, "first_seed", 0) + i for i in range(s.seeds)]
@@ -107,9 +115,7 @@ def _training(s: Settings, agent: Any, env: Any, warm_up_steps: int) -> Trial:
         updates = int(runs.metrics["updates"][0, -1]) if "updates" in runs.metrics else None
         return {"updates": updates, "scores": scores}
 
-    short = replace(agent, total_steps=warm_up_steps)
-    if isinstance(agent, jv.DQN):  # `train` refuses a period of ours that the run never reaches
-        short = replace(short, target_period=jv.DQN.target_period)
+    agent, short = (_lasting(agent, steps) for steps in (agent.total_steps, warm_up_steps))
     return Trial(s.seeds * agent.total_steps, lambda: train(agent), inspect, lambda: train(short))
 
 

@@ -161,7 +161,7 @@ def _never_reached(agent: Agent) -> Reasons:
         yield "n_step", f"a run takes {steps:,} steps in each env, so it ends before its first update"
     if not updates and agent.updates_per_step < 1:
         yield "updates_per_step", "the run ends before its first update"
-    if is_known(agent.target_period) and agent.target_period >= updates:
+    if is_known(agent.target_period) and agent.target_period >= max(updates, 2):
         reason = f"a run's {updates:,} updates end before the target network first moves"
         each = agent.num_envs / agent.updates_per_step
         yield "target_period", f"{reason}. The period counts gradient updates, here one for every {each:g} env steps"

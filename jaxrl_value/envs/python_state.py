@@ -148,7 +148,8 @@ def _changes(before: _Snapshot, after: _Snapshot) -> list[tuple[int, Any]]:
 
 
 def _is_number(x: Any) -> bool:
-    return isinstance(x, int | float | np.integer | np.floating) and not isinstance(x, bool) and -(2**53) < x < 2**53
+    is_real = isinstance(x, int | float | np.integer | np.floating) and not isinstance(x, bool)
+    return is_real and bool(-(2**53) < x < 2**53)
 
 
 def _ahead(old: Any, new: Any, calls: int) -> Any:
