@@ -29,6 +29,9 @@ from jaxrl_value.parts.schedules import Linear, PerEpisode, PerVisit, Progress, 
 from jaxrl_value.parts.transition import Batch, Spec, Transition
 from jaxrl_value.parts.values import Categorical, Implicit, Quantile, Rescaled, Scalar, Target, Value
 from jaxrl_value.replay.ring import PrioritizedReplay, UniformReplay
+from jaxrl_value.search.defaults import default_space
+from jaxrl_value.search.result import SearchResult
+from jaxrl_value.search.tuning import tune
 from jaxrl_value.solvers.solution import Solution, evaluate_policy, solve
 from jaxrl_value.storage.own_code import load_policy
 from jaxrl_value.sweeps.loading import load
@@ -84,6 +87,7 @@ __all__ = [
     "Sarsa",
     "Scalar",
     "Schedule",
+    "SearchResult",
     "Solution",
     "Spec",
     "Tabular",
@@ -92,6 +96,7 @@ __all__ = [
     "Transition",
     "UniformReplay",
     "Value",
+    "default_space",
     "evaluate",
     "evaluate_policy",
     "init",
@@ -108,6 +113,7 @@ __all__ = [
     "static",
     "train",
     "train_step",
+    "tune",
     "value_at",
     "when",
 ]

@@ -4,7 +4,9 @@ import re
 
 from tests.support import ROOT
 
-ORDER = "errors backend parts,mdp networks,replay,solvers agents,envs loop experiments storage reports sweeps cli"
+ORDER = (
+    "errors backend parts,mdp networks,replay,solvers agents,envs loop experiments storage reports sweeps search cli"
+)
 LEVELS = {name: level for level, names in enumerate(ORDER.split()) for name in names.split(",")}
 FILES = list((ROOT / "jaxrl_value").glob("*/*.py"))
 

@@ -14,12 +14,14 @@ import jaxrl_value as jv
 from jaxrl_value.agents import recipes
 from jaxrl_value.parts import registry
 
+NOT_MADE_BY_USERS = "InputError", "Run", "Runs", "SearchResult", "Spec", "TrainState"
+
 
 @pytest.mark.parametrize("name", jv.__all__)
 def test_a_name_explains_its_arguments_and_its_example_runs(name, tmp_path, monkeypatch):
     thing = getattr(jv, name)
     doc = inspect.getdoc(thing)
-    if callable(thing) and name not in ("InputError", "Run", "Runs", "Spec", "TrainState"):  # users make none of these
+    if callable(thing) and name not in NOT_MADE_BY_USERS:
         signature = inspect.signature(thing)
         arguments = signature.parameters.keys() - {"parent"} - ({"name"} if "parent" in signature.parameters else set())
         assert "_class" not in arguments and signature.return_annotation is not Any

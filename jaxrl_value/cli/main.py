@@ -10,11 +10,12 @@ from typing import Annotated
 import typer
 
 from jaxrl_value import __version__
-from jaxrl_value.cli import listing, report, solve, train
+from jaxrl_value.cli import listing, report, solve, train, tune
 from jaxrl_value.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(train.train)
+app.command()(tune.tune)
 app.command()(solve.solve)
 app.command()(report.report)
 app.command()(report.play)

@@ -10,6 +10,18 @@ import typer
 from jaxrl_value.cli import output, values
 from jaxrl_value.errors import InputError
 
+EnvOptions = Annotated[list[str] | None, typer.Option(metavar="OPTION=VALUE", help="Set an env option.")]
+Distributed = Annotated[bool, typer.Option("--distributed", help="Join the other hosts of a cluster job.")]
+
+
+def join_hosts() -> None:
+    import jax
+
+    try:
+        jax.distributed.initialize()
+    except ValueError as error:
+        raise InputError(f"--distributed found no Slurm, Open MPI or TPU job to join: {error}") from error
+
 
 def train(
     agent: Annotated[str, typer.Argument(help="An agent's name, or several with commas. See `list`.")],
@@ -18,14 +30,14 @@ def train(
     settings: Annotated[list[str] | None, typer.Option("--set", metavar="FIELD=VALUE", help="Set a field.")] = None,
     grid: Annotated[list[str] | None, typer.Option(metavar="FIELD=A,B", help="Sweep a field, or env.OPTION.")] = None,
     setting: Annotated[list[str] | None, typer.Option(metavar="FIELD=A,FIELD=B", help="One setting of a list.")] = None,
-    env_set: Annotated[list[str] | None, typer.Option(metavar="OPTION=VALUE", help="Set an env option.")] = None,
+    env_set: EnvOptions = None,
     out: Annotated[Path | None, typer.Option(help="A run folder. Only the runs that it lacks are trained.")] = None,
     start_from: Annotated[Path | None, typer.Option(help="A saved policy or a run folder to go on from.")] = None,
     keep: Annotated[str, typer.Option(help="Each run's policy to keep: last, or best by greedy return.")] = "last",
     eval_episodes: Annotated[int | None, typer.Option(help="Greedy episodes for a run's score.")] = None,
     eval_points: Annotated[int | None, typer.Option(help="Log points that get a greedy return.")] = None,
     threshold: output.Threshold = None,
-    distributed: Annotated[bool, typer.Option("--distributed", help="Join the other hosts of a cluster job.")] = False,
+    distributed: Distributed = False,
     as_json: output.Json = False,
 ) -> None:
     """Train every seed in every setting, and print the greedy policies' scores."""
@@ -38,10 +50,7 @@ def train(
 
     began = time.monotonic()
     if distributed:
-        try:
-            jax.distributed.initialize()
-        except ValueError as error:
-            raise InputError(f"--distributed found no Slurm, Open MPI or TPU job to join: {error}") from error
+        join_hosts()
     fields, axes, listed = values.parse_settings(settings), values.parse_grid(grid), values.parse_seeds(seeds)
     points = [values.parse_settings(values.split(text)) for text in setting or ()]
     given = {"--set": fields.keys(), "--grid": axes.keys(), "--setting": {name for point in points for name in point}}

@@ -1,4 +1,4 @@
-"""The `name=value` arguments of --set, --env-set and --grid."""
+"""The `name=value` arguments of --set, --env-set, --grid and --space."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -31,6 +31,21 @@ def parse_grid(items: list[str] | None) -> dict[str, list[Any]]:
     return {name: [parse(value) for value in split(text)] for name, text in _pairs(items)}
 
 
+def parse_space(items: list[str]) -> dict[str, Any]:
+    """LOW:HIGH and LOW:HIGH:SCALE give a tuple, and choices a list."""
+    from jaxrl_value.agents.components import parse
+
+    def dimension(name: str, text: str) -> Any:
+        if ":" not in text or set(text) & set(",([{'\""):
+            return [parse(value) for value in split(text)]
+        low, high, *scale = text.split(":")
+        if len(scale) > 1 or not all(isinstance(parse(end), int | float) for end in (low, high)):
+            raise InputError(f"The range of {name} must be LOW:HIGH or LOW:HIGH:SCALE, with numbers, not {text!r}.")
+        return parse(low), parse(high), *scale
+
+    return {name: dimension(name, text) for name, text in _pairs(items)}
+
+
 def split(text: str) -> list[str]:
     """The parts between the commas that no bracket encloses."""
     parts, depth = [""], 0
@@ -45,7 +60,7 @@ def split(text: str) -> list[str]:
     return [part.strip() for part in parts]
 
 
-def parse_seeds(text: str) -> int | range | list[int]:
+def parse_seeds(text: str, option: str = "--seeds") -> int | range | list[int]:
     """A count, a range with both ends, or a list."""
     try:
         if "," in text:
@@ -53,4 +68,4 @@ def parse_seeds(text: str) -> int | range | list[int]:
         first, _, last = text.partition("-")
         return range(int(first), int(last) + 1) if first and last else int(text)
     except ValueError:
-        raise InputError(f"--seeds takes a count (8), a range (100-131) or a list (3,5,8), not {text!r}.") from None
+        raise InputError(f"{option} takes a count (8), a range (100-131) or a list (3,5,8), not {text!r}.") from None

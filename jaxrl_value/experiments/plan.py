@@ -66,6 +66,13 @@ class Start(NamedTuple):
     policy: Callable[[int], Policy]  # by seed
 
 
+class Series(NamedTuple):
+    """What successive requests agree on, so that they share their programs whatever their sizes and values."""
+
+    runs: int  # groups are sized as for a request of this many
+    fields: tuple[str, ...]  # each run has its own numbers in these, even where they happen to be equal
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Setting:
     """One point of the grid."""
@@ -117,12 +124,13 @@ class Sweep:
     evaluation: Evaluation = Evaluation()
     start: Callable[[Values, Agent, Env], Start] | None = None
     rules: int = FORMAT  # the format in which its folder was started
+    series: Series | None = None
 
     @classmethod
     def of(cls, agent: Agent, env: Env, seeds: int | Iterable[int], grid: Grid, **options: Any) -> "Sweep":
         """Check a request, with every one of its settings."""
         check_pair("train", agent, env)
-        listed = _seeds(seeds)
+        listed = seeds_of(seeds)
         sweep = cls(agent, env, listed, points_of(grid, len(listed)), **options)
         if isinstance(grid, Mapping) and sweep.rules > 1:
             fields = [name for name in grid if not name.startswith(ENV_PREFIX)]
@@ -157,7 +165,7 @@ class Sweep:
 
     def settings_at(self, points: Sequence[Values]) -> list[Setting]:
         """Checked settings. A user's code is traced once for each program."""
-        options = list(map(_env_options, points))
+        options = list(map(env_options, points))
         keys = [tuple((name, id(x)) for name, x in own.items()) for own in options]
         distinct = dict(zip(keys, options, strict=True))
         envs = dict(zip(distinct, self._envs(list(distinct.values())), strict=True))
@@ -189,7 +197,7 @@ class Sweep:
 
     def env_at(self, values: Values) -> Env:
         """The environment of one point, whose options have been accepted before."""
-        if not (options := _env_options(values)) and self.rules > 1:
+        if not (options := env_options(values)) and self.rules > 1:
             return self.env
         return self._envs([options])[0] if self.rules == 1 else leniently(*recipe(self.env, options))[0]
 
@@ -213,7 +221,7 @@ def _signature(traced: tuple[Agent, Env]) -> Any:
     return structure, tuple((x.shape, x.dtype) for x in leaves)
 
 
-def _env_options(values: Values) -> Values:
+def env_options(values: Values) -> Values:
     return {name.removeprefix(ENV_PREFIX): x for name, x in values.items() if name.startswith(ENV_PREFIX)}
 
 
@@ -268,7 +276,7 @@ def _axis(name: str, values: Any) -> list[Any]:
     return values
 
 
-def _seeds(seeds: int | Iterable[int]) -> list[int]:
+def seeds_of(seeds: int | Iterable[int]) -> list[int]:
     if not isinstance(seeds, Iterable):
         check_count("seeds", seeds, high=MOST_RUNS)
         return list(range(seeds))

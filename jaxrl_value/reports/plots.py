@@ -31,7 +31,7 @@ def saved(figure: Figure, path: str | os.PathLike[str] | None) -> Figure:
     return figure
 
 
-def _plain(text: object, width: int = 200) -> str:
+def as_plain(text: object, width: int = 200) -> str:
     """A user's name as text, not as a formula."""
     return textwrap.fill(str(text), width, max_lines=3, placeholder=" …").replace("$", r"\$")
 
@@ -68,7 +68,7 @@ def _in_panels(cells: Sequence[Cell], without: str | None = None) -> list[Cell]:
     return [cell.with_options_in_label(without) for cell in cells]
 
 
-def _grid(titles: list[str], height: float = 3.4, margin: float = 2.8, **options: Any) -> tuple[Figure, list[Any]]:
+def panel_grid(titles: list[str], height: float = 3.4, margin: float = 2.8, **options: Any) -> tuple[Figure, list[Any]]:
     columns = min(len(titles), max(4, math.isqrt(len(titles))))
     rows = math.ceil(len(titles) / columns)
     figure = Figure(
@@ -76,7 +76,7 @@ def _grid(titles: list[str], height: float = 3.4, margin: float = 2.8, **options
     )
     axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
     for panel, title in zip(axes, titles, strict=False):
-        panel.set_title(_plain(title, 40), fontsize="medium")
+        panel.set_title(as_plain(title, 40), fontsize="medium")
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
     for spare in axes[len(titles) :]:
@@ -95,7 +95,7 @@ def _legend(figure: Figure, colours: dict[str, Any], cells: Sequence[Cell], with
         note = ", ".join(f"{n} {what}" for what, n in counts.items() if n)
         entries[f"{len(notes) - len(colours):,} others" + f" ({note})" * bool(note)] = _GREY
     lines = [matplotlib.lines.Line2D([], [], **style) for style in entries.values()]
-    texts = [_plain(label, 34) for label in entries]
+    texts = [as_plain(label, 34) for label in entries]
     title = "Best by score" if rest else None
     figure.legend(lines, texts, loc="outside right center", frameon=False, fontsize="small", title=title)
     rows = sum(text.count("\n") + 1.5 for text in texts)
@@ -111,7 +111,7 @@ def curves(cells: Sequence[Cell], metric: str) -> Figure:
     """Training returns end in a diamond for the score, which shows when greedy play is far from exploring play."""
     cells = _in_panels(cells)
     tasks, colours = by_task(cells), _colours(cells)
-    figure, axes = _grid(list(tasks))
+    figure, axes = panel_grid(list(tasks))
     for panel, members in zip(axes, tasks.values(), strict=True):
         others = []
         drawn = set(members[:: math.ceil(len(members) / _MOST_LINES)])
@@ -132,7 +132,7 @@ def curves(cells: Sequence[Cell], metric: str) -> Figure:
         panel.set_xlim(left=0)
         panel.set_xlabel("Environment steps" + " (◆ greedy score)" * (metric == "episode_return"))
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes[0].set_ylabel(f"{_METRICS.get(metric, _plain(metric))} (IQM, 95% band)")
+    axes[0].set_ylabel(f"{_METRICS.get(metric, as_plain(metric))} (IQM, 95% band)")
     return _legend(figure, colours, cells)
 
 
@@ -142,7 +142,7 @@ def sensitivity(cells: Sequence[Cell], field: str) -> Figure:
     values = list(dict.fromkeys(cell.setting[field] for cell in cells))
     numeric = all(type(value) in (int, float) for value in values)
     place = {value: value if numeric else i for i, value in enumerate(values)}
-    figure, axes = _grid(list(tasks))
+    figure, axes = panel_grid(list(tasks))
     for panel, members in zip(axes, tasks.values(), strict=True):
         lines = collections.defaultdict(list)
         for cell in sorted(members, key=lambda cell: place[cell.setting[field]]):
@@ -162,10 +162,10 @@ def sensitivity(cells: Sequence[Cell], field: str) -> Figure:
         if not numeric:
             shown = values[:: math.ceil(len(values) / 12)]
             slant = {"rotation": 30, "ha": "right"} if sum(len(str(x)) for x in shown) > 36 else {}
-            panel.set_xticks([place[x] for x in shown], [_plain(x, 28) for x in shown], fontsize="small", **slant)
+            panel.set_xticks([place[x] for x in shown], [as_plain(x, 28) for x in shown], fontsize="small", **slant)
         elif len(values) <= 6:
             panel.set_xticks(values, [f"{x:.4g}" for x in values])
-        panel.set_xlabel(_plain(field))
+        panel.set_xlabel(as_plain(field))
     axes[0].set_ylabel(_SCORE)
     return _legend(figure, colours, cells, field)
 
@@ -181,9 +181,11 @@ def comparison(cells: Sequence[Cell], aggregate: pd.DataFrame | None) -> Figure:
         panels["All, scaled to [0, 1]"] = {
             row.agent: (row.iqm, row.ci_low, row.ci_high) for row in aggregate.itertuples() if row.agent in rows
         }
-    texts = [_plain(textwrap.shorten(notes[label], 90, placeholder=" …")) for label in labels]
+    texts = [as_plain(textwrap.shorten(notes[label], 90, placeholder=" …")) for label in labels]
     spacing = 0.3 if len(labels) <= _COLOURED else 0.16
-    figure, axes = _grid(list(panels), 1.3 + spacing * len(labels), 0.4 + 0.065 * max(map(len, texts)), sharey=True)
+    figure, axes = panel_grid(
+        list(panels), 1.3 + spacing * len(labels), 0.4 + 0.065 * max(map(len, texts)), sharey=True
+    )
     for panel, bars in zip(axes, panels.values(), strict=True):
         y, shades = [rows[label] for label in bars], [colours.get(label, "0.45") for label in bars]
         middle, low, high = np.reshape(list(bars.values()), (-1, 3)).T

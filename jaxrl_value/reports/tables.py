@@ -149,7 +149,7 @@ class Tables:
         figures |= {f"sensitivity-{i + 1}": self.plot_sensitivity(field) for i, field in enumerate(self.fields())}
         folder.mkdir(parents=True, exist_ok=True)
         for name, table in tables.items():
-            _as_text(table).to_csv(folder / f"{name}.csv", index=False)
+            as_text(table).to_csv(folder / f"{name}.csv", index=False)
         for name, figure in figures.items():
             figure.savefig(folder / f"{name}.png")
         return [*(folder / f"{name}.csv" for name in tables), *(folder / f"{name}.png" for name in figures)]
@@ -192,7 +192,7 @@ def _figures(cell: Cell, threshold: float | None, unfinished: bool) -> dict[str,
     return row
 
 
-def _as_text(table: "pd.DataFrame") -> "pd.DataFrame":
+def as_text(table: "pd.DataFrame") -> "pd.DataFrame":
     """With a quote before any text that a spreadsheet would run as a formula."""
 
     def guard(value: Any) -> Any:

@@ -42,9 +42,9 @@ from jaxrl_value.storage.descriptions import is_stored_model
 from jaxrl_value.storage.ledger import Foreigner, Ledger
 from jaxrl_value.storage.results import Result
 
-SETTINGS, _LOCK, _MODEL = "settings.json", ".lock", "model.npz"
+SETTINGS, SEARCH, _LOCK, _MODEL = "settings.json", "search.json", ".lock", "model.npz"
 _OURS_TO_BE = re.compile(
-    rf"({SETTINGS}|{_MODEL})(\.\w+)?\.partial|{_MODEL}"
+    rf"({SETTINGS}|{SEARCH}|{_MODEL})(\.\w+)?\.partial|{_MODEL}"
 )  # what a first call leaves if it is killed
 _LOGS = re.compile(r"\..*|.*\.(log|out|err|txt|jsonl|[oe]\d+)|.*tfevents.*|logs?|std(out|err)", re.IGNORECASE)
 
@@ -76,14 +76,8 @@ class Folder:
 
     def admit(self, sweep: Sweep) -> tuple[Ledger, list[int]]:
         """The ledger with the request's settings, and their numbers. Nothing is written."""
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file, not a folder.")
-        ledger = self.ledger()
-        if ledger is None and self.path.exists():
-            names = {path.name for path in self.path.iterdir()}
-            others = [n for n in names if not _LOGS.fullmatch(n) and not (_LOCK in names and _OURS_TO_BE.fullmatch(n))]
-            if others:
-                raise InputError(f"{self.path} holds other files, such as {max(others)}. Choose a new or empty folder.")
+        if (ledger := self.ledger()) is None:
+            self.check_unused()
         ledger = ledger or Ledger.empty(sweep)
         try:
             if ledger.identity is None and is_stored_model(ledger.env) and sweep.env.origin and sweep.env.origin.mdp:
@@ -96,6 +90,17 @@ class Folder:
             raise InputError(
                 f"{self.path} holds runs with other settings: {other}. Choose another folder{longer}."
             ) from None
+
+    def check_unused(self) -> None:
+        """Refuse a file, or a folder that holds more than logs."""
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise InputError(f"{self.path} is a file, not a folder.")
+        names = {path.name for path in self.path.iterdir()}
+        others = [n for n in names if not _LOGS.fullmatch(n) and not (_LOCK in names and _OURS_TO_BE.fullmatch(n))]
+        if others:
+            raise InputError(f"{self.path} holds other files, such as {max(others)}. Choose a new or empty folder.")
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:

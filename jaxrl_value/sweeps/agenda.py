@@ -33,7 +33,11 @@ class Agenda:
         for run, (number, _) in enumerate(new, first):
             runs.setdefault(id(self._settings[number]), []).append(run)
         settings = [self.setting(own[0]) for own in runs.values()]
-        groups = [g for alike in by_signature(settings) for g in cut_into_groups(alike, [runs[id(s)] for s in alike])]
+        groups = [
+            group
+            for alike in by_signature(settings)
+            for group in cut_into_groups(alike, [runs[id(s)] for s in alike], self.sweep.series)
+        ]
         ledger.groups += groups
         ledger.batches += [max(ledger.batches, default=-1) + 1] * len(groups)
         return bool(new)

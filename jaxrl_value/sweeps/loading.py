@@ -22,6 +22,7 @@ from jaxrl_value.storage.folder import SETTINGS, Folder
 from jaxrl_value.storage.ledger import Ledger
 from jaxrl_value.storage.own_code import needs_code, revived, with_spaces
 from jaxrl_value.storage.results import Result, renumbered
+from jaxrl_value.storage.searches import SearchFolder
 from jaxrl_value.sweeps.runs import Runs
 
 
@@ -31,7 +32,7 @@ def load(path: str | os.PathLike[str], agent: Agent | None = None, env: Env | No
     Reports need nothing more. Acting needs your own code again, unless its classes are registered.
 
     Args:
-        path: The folder that `train` was given as `out`.
+        path: The folder that `train` was given as `out`. That of a search gives its winner's held-out runs.
         agent: The agent, if it had parts of your own.
         env: The environment, if it was your own.
         grid: The grid, if it held objects of your own.
@@ -52,7 +53,7 @@ def load(path: str | os.PathLike[str], agent: Agent | None = None, env: Env | No
 
 def open_folder(path: Any, agent: Agent | None = None, env: Env | None = None, grid: Grid = None) -> Runs:
     """As `load`, however few of the runs have finished."""
-    folder = Folder(path)
+    folder = Folder(next(iter(SearchFolder(path).held_out_runs()), path))
     if (ledger := folder.ledger()) is None:
         raise InputError(f"{folder.path} is not a run folder: it has no {SETTINGS}.")
     stored = Stored(folder, ledger, agent, env, grid)

@@ -6,6 +6,7 @@ from pathlib import Path
 from jaxrl_value.errors import InputError
 from jaxrl_value.reports.tables import Pathlike, Tables
 from jaxrl_value.storage.folder import SETTINGS
+from jaxrl_value.storage.searches import SearchFolder
 from jaxrl_value.sweeps.loading import open_folder
 from jaxrl_value.sweeps.runs import Runs
 
@@ -17,7 +18,7 @@ class Report(Tables):
     and scored as its policy plays: never dropped. Unfinished runs are counted apart.
 
     Args:
-        *sweeps: Each is `Runs`, a run folder, or a folder of them.
+        *sweeps: Each is `Runs`, a run folder, a folder of them, or a search's folder.
 
     Example:
         >>> env = jv.make_env("TwoCell")
@@ -35,4 +36,4 @@ class Report(Tables):
 def _open(path: Pathlike) -> list[Runs]:
     folder = Path(path).expanduser()
     found = sorted(file.parent for pattern in (SETTINGS, f"*/{SETTINGS}") for file in folder.glob(pattern))
-    return [open_folder(each) for each in found or [folder]]
+    return [open_folder(each) for each in SearchFolder(folder).held_out_runs() or found or [folder]]

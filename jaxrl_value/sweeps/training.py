@@ -99,6 +99,7 @@ def carry_out(
     progress: bool = True,
     callback: Callback | None = None,
     checkpoint_seconds: float = 60,
+    title: str = "",
 ) -> Runs:
     check_fits(sweep.settings, len(sweep.seeds))
     with contextlib.ExitStack() as held:
@@ -109,13 +110,13 @@ def carry_out(
         mine = [group for group in groups if group.number % jax.process_count() == jax.process_index()]
         stored = {g.number: result for g in mine if folder and (result := folder.read(g.number, sweep.evaluation))}
         left = [agenda.complete(group) for group in mine if group.number not in stored]
-        title = f"{sweep.agent.name or type(sweep.agent).__name__} on {sweep.env.name}"
+        title = title or f"{sweep.agent.name or type(sweep.agent).__name__} on {sweep.env.name}"
         advanced = held.enter_context(show_progress(title, sum(group.steps for group in left), progress))
         worker = Worker(agenda.places, folder, checkpoint_seconds, callback, advanced)
         with stop_on_signals(worker.stop), hosts.in_step(worker.stop):
             results = [agenda.scored(group, stored[group.number], worker) for group in mine if group.number in stored]
             for work in agenda.work(left):
-                results += train_groups(*work, worker)
+                results += train_groups(*work, worker, sweep.series)
         if worker.stop.is_set():
             raise RuntimeError("Another host has stopped, so this one has too. Run the same command again to go on.")
         runs = Runs.of(sweep, renumbered(_from_all_hosts(results, agenda), agenda.wanted))

@@ -1,0 +1,1 @@
+"""Searching for settings: spaces, proposals, successive halving, and the winner."""

@@ -1,0 +1,128 @@
+"""An agent and an environment as a `jaxrl-value train` command.
+
+Each value is read back as the command line would read it, so a command is either right or absent.
+"""
+
+import contextlib
+import dataclasses
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxrl_value.agents.base import Agent
+from jaxrl_value.agents.components import parse
+from jaxrl_value.agents.fields import all_fields
+from jaxrl_value.agents.optimizers import OPTIMIZERS
+from jaxrl_value.agents.recipes import _BUILT_IN, RECIPES, agent_names, make_agent, recipe_of
+from jaxrl_value.envs.base import Env
+from jaxrl_value.envs.registry import HOST_PREFIX, is_model_file
+from jaxrl_value.errors import InputError
+from jaxrl_value.experiments.labels import label
+from jaxrl_value.experiments.plan import Sweep
+from jaxrl_value.parts.archive import encode, is_listed
+from jaxrl_value.parts.node import fields_of
+from jaxrl_value.parts.registry import OWN
+
+_ROUNDS = 8  # `make_agent` bends its presets to what is set, so setting one field can move another
+
+
+def command_for(sweep: Sweep, modules: Sequence[str] = ()) -> str | None:
+    """For a sweep without a grid. `modules` register a user's names; by default, those of its classes are taken."""
+    agent, env = sweep.agent, sweep.env
+    for name in _names(agent, bool(modules)):
+        with contextlib.suppress(InputError):
+            fields = _overrides(name, agent, env)
+            words = [word for module in modules or _modules(agent) for word in ("--import", module)]
+            words += "train", name, _source(env, bool(modules))
+            for option, values in ("--set", fields), ("--env-set", env.origin.options if env.origin else {}):
+                words += [
+                    word for field, x in values.items() for word in (option, f"{field}={_checked_text(field, x)}")
+                ]
+            count, episodes = len(sweep.seeds), sweep.evaluation.episodes
+            words += "--seeds", str(count) if sweep.seeds == list(range(count)) else _listed(sweep.seeds)
+            return shlex.join(["jaxrl-value", *words, *("--eval-episodes", str(episodes)) * bool(episodes)])
+    return None
+
+
+def _names(agent: Agent, imported: bool) -> list[str]:
+    """Those that make this class of agent. Where a variant was registered is known only if it was `imported`."""
+    names = [name for name in agent_names() if recipe_of(name).kind is type(agent)]
+    sure = [name for name in names if imported or name not in RECIPES or name in _BUILT_IN]
+    return sorted(sure, key=lambda name: name != agent.name)[:2]
+
+
+def _overrides(name: str, agent: Agent, env: Env) -> dict[str, Any]:
+    """The fields with which `make_agent` gives this agent."""
+    fields: dict[str, Any] = {}
+    wanted = agent.replace(name=agent.name or name)
+    for _ in range(_ROUNDS):
+        if not (found := dict(_differences(make_agent(name, env, **fields), wanted))):
+            return fields
+        fields |= {field: x for field, x in found.items() if "." not in field} or found
+    raise InputError("No fields give this agent.")
+
+
+def _differences(made: Any, wanted: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, x in fields_of(wanted).items():
+        there = fields_of(made)[name]
+        if type(there) is type(x) and dataclasses.is_dataclass(x):
+            yield from _differences(there, x, f"{prefix}{name}.")
+        elif not _same(there, x):
+            yield prefix + name, x
+
+
+def _same(first: Any, second: Any) -> bool:
+    """A function is described only roughly, so it must be the very same."""
+    if dataclasses.is_dataclass(first) or dataclasses.is_dataclass(second):
+        return type(first) is type(second) and not any(_differences(first, second))
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_same, first, second))
+    return first is second or (is_listed(first) and encode(first) == encode(second))
+
+
+def _checked_text(field: str, value: Any) -> str:
+    bare = [value] if isinstance(value, str) and value.isprintable() and value else []
+    for text in *bare, _text(value):
+        read = parse(text)
+        if _same(OPTIMIZERS.get(read) if field == "optimizer" and isinstance(read, str) else read, value):
+            return text
+    raise InputError(f"{field} cannot be written as text.")
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_text, value))}{',' * (len(value) == 1)})"
+    if dataclasses.is_dataclass(value):
+        usual = {field.name: field.default for field in dataclasses.fields(value)}
+        changed = (f"{name}={_text(x)}" for name, x in fields_of(value).items() if not _same(x, usual[name]))
+        return f"{type(value).__name__}({', '.join(changed)})"
+    return repr(value) if isinstance(value, str | dict) else str(label(value))
+
+
+def _modules(agent: Agent) -> list[str]:
+    """What `--import` must load for the agent's own classes."""
+    kinds = [type(part) for part in (agent, *all_fields(agent).values())]
+    names = [
+        kind.__module__ for kind in kinds if kind in OWN.values() or (kind is type(agent) and not is_listed(agent))
+    ]
+    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in names if not name.startswith("flax.")}
+    if "__main__" in files or None in files.values():
+        raise InputError("A command cannot import a script's own classes.")
+    return [name if "." in name or str(file).endswith("__init__.py") else str(file) for name, file in files.items()]
+
+
+def _source(env: Env, imported: bool) -> str:
+    import gymnasium
+
+    if not (env.origin and isinstance(source := env.origin.source, str)):
+        raise InputError("This environment has no id.")
+    spec = gymnasium.registry.get(source.removeprefix(HOST_PREFIX)) if env.on_host else None
+    if spec and not imported and not str(spec.entry_point).startswith(("gymnasium.", "ale_py.")):
+        raise InputError("This id is registered by a user's code.")
+    return f"./{source}" if is_model_file(source) and source.startswith("-") else source
+
+
+def _listed(seeds: list[int]) -> str:
+    is_range = seeds == list(range(seeds[0], seeds[0] + len(seeds)))
+    return f"{seeds[0]}-{seeds[-1]}" if is_range else ",".join(map(str, seeds))
