@@ -32,6 +32,10 @@ def short(agent, env, seeds=1, grid=None, train=jv.train, **options):
     return train(agent.replace(total_steps=steps), env, min(seeds, 2), grid, **options)
 
 
+def short_search(agent, env, trials=64, tune=jv.tune, **options):
+    return tune(agent.replace(total_steps=2_000), env, 2, seeds=1, held_out=1, **options)
+
+
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
@@ -42,6 +46,7 @@ RUN_HERE = [page for page in PAGES if blocks(page, "python") and page.name != "t
 @pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path, monkeypatch, output_of):
     monkeypatch.setattr(jv, "train", short)
+    monkeypatch.setattr(jv, "tune", short_search)
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), "utf-8")
     output_of("page.py")
 

@@ -31,7 +31,12 @@ def tune(
     out: Annotated[Path | None, typer.Option(help="A folder, from which the search resumes or is extended.")] = None,
     seeds: Annotated[int, typer.Option(help="Full runs for a trial that is not stopped.")] = 4,
     held_out: Annotated[str, typer.Option(help="The winner's seeds: a count, a range or a list.")] = "16",
-    early: Annotated[float, typer.Option(help="The share of the steps after which weak trials stop.")] = 0.25,
+    early: Annotated[
+        float | None,
+        typer.Option(
+            help="The share of the steps after which weak trials stop; by default found from the first batch."
+        ),
+    ] = None,
     batch: Annotated[int | None, typer.Option(help="Trials that train together; by default 16 or more.")] = None,
     seed: Annotated[int, typer.Option(help="Another one gives an independent search.")] = 0,
     eval_episodes: Annotated[int | None, typer.Option(help="Greedy episodes for a run's score.")] = None,

@@ -40,6 +40,7 @@ class Evaluation:
     episodes: int | None = None
     points: int | None = None
     keep: str = "last"
+    q_star: bool = True  # whether a finite model is solved for each γ, to compare the values with
 
     def __post_init__(self) -> None:
         if self.episodes is not None:

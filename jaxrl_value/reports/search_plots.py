@@ -37,9 +37,9 @@ def overview(trials: pd.DataFrame, scales: dict[str, str | None], importance: di
 
 
 def _scores(panel: Any, x: pd.Series, trials: pd.DataFrame) -> None:
-    last = trials["score"].fillna(trials["short_score"])
+    last = trials["score"].fillna(trials["early_score"])
     layers: list[tuple[str, pd.Series, dict[str, Any]]] = [
-        ("Short runs", trials["short_score"], {"color": "0.72", "s": 12}),
+        ("Early runs", trials["early_score"], {"color": "0.72", "s": 12}),
         ("Full runs", trials["score"], {"color": "tab:blue", "s": 22}),
         ("Diverged", last.where(trials["diverged"] > 0), {"color": "tab:red", "marker": "x"}),
         ("As given", last.where(trials["trial"] == 0), _RING),

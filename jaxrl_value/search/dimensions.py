@@ -44,13 +44,16 @@ class Range:
 
     def param(self, value: Any) -> Any:
         """None for a value outside the range."""
-        return value if is_number(value) and self.low <= value <= self.high else None
+        return value if self.holds(value) else None
+
+    def holds(self, param: Any) -> bool:
+        return is_number(param) and self.low <= param <= self.high
 
     def at(self, share: float) -> Any:
         """The number that lies this share of the way along the scale, in three digits for people to read."""
         (_, inverse, bottom, top), (start, end) = SCALES[self.scale], self._ends
         x = inverse(start + share * (end - start))
-        size = min(self.high - self.low, x - bottom, top - x)
+        size = min((self.high - self.low) / 2, x - bottom, top - x)
         x = round(x) if self.whole else round(x, 2 - math.floor(math.log10(size)))
         return min(max(x, self.low), self.high)
 
@@ -83,6 +86,9 @@ class Choice:
     def param(self, value: Any) -> Any:
         labels = self.description["choices"]
         return labels.index(label(value)) if label(value) in labels else None
+
+    def holds(self, param: Any) -> bool:
+        return type(param) is int and param in self.extremes
 
     def at(self, share: float) -> Any:
         return int(share * len(self.options))

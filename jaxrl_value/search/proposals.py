@@ -14,10 +14,9 @@ import numpy as np
 
 from jaxrl_value.search.dimensions import Choice, Range
 from jaxrl_value.search.space import Params, Space
-from jaxrl_value.search.trials import Trial, ranked
+from jaxrl_value.search.trials import FEWEST, Trial, ranked
 
 _REDRAWS = 2_000  # after this many draws that all repeat a trial, the space counts as exhausted
-_FEWEST = 8  # trials, before they guide proposals or tell what mattered
 
 
 def propose(space: Space, trials: list[Trial], count: int, seed: tuple[int, ...]) -> list[Params]:
@@ -31,7 +30,7 @@ def propose(space: Space, trials: list[Trial], count: int, seed: tuple[int, ...]
     found: list[Params] = []
     with _quiet():
         sampler = optuna.samplers.TPESampler(
-            n_startup_trials=_FEWEST, multivariate=True, constant_liar=True, seed=int(rng.integers(2**31))
+            n_startup_trials=FEWEST, multivariate=True, constant_liar=True, seed=int(rng.integers(2**31))
         )
         study, distributions = _study(space, trials, sampler), _distributions(space)
         for _ in range(count):
@@ -49,14 +48,14 @@ def propose(space: Space, trials: list[Trial], count: int, seed: tuple[int, ...]
 
 
 def importances(space: Space, trials: list[Trial]) -> dict[str, float]:
-    """Each field's share in what sets the best quarter of the trials apart, by PED-ANOVA. Empty for too few trials."""
+    """Each field's share in what sets the better half of the trials apart, by PED-ANOVA. Empty for too few trials."""
     import optuna
 
     with _quiet():
         study = _study(space, trials, None)
-        if len(study.trials) < _FEWEST:
+        if len(study.trials) < FEWEST:
             return {}
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator()
+        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.5)  # the best tenth is too few
         return {
             name: float(x) for name, x in optuna.importance.get_param_importances(study, evaluator=evaluator).items()
         }

@@ -10,9 +10,10 @@ from jaxrl_value.experiments.plan import Sweep
 from jaxrl_value.reports.tables import as_text
 from jaxrl_value.search.commands import command_for
 from jaxrl_value.search.dimensions import Range
+from jaxrl_value.search.halving import Halving
 from jaxrl_value.search.proposals import importances
 from jaxrl_value.search.space import Space
-from jaxrl_value.search.trials import FINAL, FULL, RUNGS, SHORT, Trial, ranked
+from jaxrl_value.search.trials import EARLY, FINAL, FULL, RUNGS, Trial, ranked
 from jaxrl_value.sweeps.runs import Runs
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class SearchResult:
         setting: The values in which the search changed the agent as given; none if that won.
         runs: The winner's runs on the held-out seeds.
         baseline: Those of the agent as given, on the same seeds.
+        early: The share of `total_steps` that early runs took.
         steps: The environment steps of all trials, without the held-out runs.
 
     Example:
@@ -38,9 +40,7 @@ class SearchResult:
         ['jaxrl-value', 'train', 'q_learning', 'TwoCell']
     """
 
-    def __init__(
-        self, space: Space, trials: list[Trial], winner: Trial, best: Sweep, runs: Runs, baseline: Runs
-    ) -> None:
+    def __init__(self, space: Space, halving: Halving, winner: Trial, best: Sweep, runs: Runs, baseline: Runs) -> None:
         self.agent, self.env, self.setting, self.runs, self.baseline = (
             best.agent,
             best.env,
@@ -48,8 +48,8 @@ class SearchResult:
             runs,
             baseline,
         )
-        self.steps = int(sum(trial.runs(*RUNGS)["steps"].sum() for trial in trials))
-        self._space, self._trials, self._winner, self._best = space, trials, winner, best
+        self.early, self.steps = halving.early, halving.steps
+        self._space, self._trials, self._winner, self._best = space, halving.trials, winner, best
 
     def __repr__(self) -> str:
         setting = {name: label(x) for name, x in self.setting.items()} or "the agent as given"
@@ -66,7 +66,7 @@ class SearchResult:
 
     @functools.cached_property
     def importance(self) -> dict[str, float]:
-        """Each field's share in what sets the best trials apart, the largest first. It needs eight trials."""
+        """Each field's share in what sets the better trials apart, the largest first. It needs eight trials."""
         return importances(self._space, self._trials)
 
     @functools.cached_property
@@ -106,13 +106,13 @@ class SearchResult:
 
     def _figures(self, trial: Trial) -> dict[str, Any]:
         last = next(reversed(trial.rungs), None)
-        status = {None: "refused", SHORT: "stopped", FULL: "completed", FINAL: "finalist"}[last]
+        status = {None: "refused", EARLY: "stopped", FULL: "completed", FINAL: "finalist"}[last]
         return {
             "trial": trial.number,
             "status": "winner" if trial is self._winner else status,
             "score": trial.score(FULL, FINAL),
             "seeds": len(trial.runs(FULL, FINAL)),
-            "short_score": trial.score(SHORT),
+            "early_score": trial.score(EARLY),
             "diverged": int(trial.runs(*RUNGS)["diverged"].sum()),
         }
 

@@ -14,7 +14,7 @@ from jaxrl_value.agents.fields import all_fields, as_traced, with_fields
 from jaxrl_value.envs.base import Env
 from jaxrl_value.envs.registry import leniently, recipe, variants
 from jaxrl_value.errors import InputError
-from jaxrl_value.experiments.plan import ENV_PREFIX, Values, agent_in, env_options
+from jaxrl_value.experiments.plan import ENV_PREFIX, Values, agent_in, env_options, points_of
 from jaxrl_value.search.dimensions import dimension
 
 Params = dict[str, Any]
@@ -43,12 +43,15 @@ class Space:
         """What the agent as given has in the space's fields."""
         options = self.env.origin.options if self.env.origin else {}
         known = all_fields(self.agent) | {ENV_PREFIX + name: x for name, x in options.items()}
-        return {name: known[name] for name in self.dimensions if name in known}
+        return points_of([{name: known[name] for name in self.dimensions if name in known}], 1)[0]
 
     def given(self) -> Params:
         """Its parameters, in those fields where it lies inside the space."""
         found = {name: self.dimensions[name].param(x) for name, x in self.given_values().items()}
         return {name: param for name, param in found.items() if param is not None}
+
+    def holds(self, params: Params) -> bool:
+        return params.keys() == self.dimensions.keys() and all(x.holds(params[k]) for k, x in self.dimensions.items())
 
     def draw(self, rng: np.random.Generator) -> Params:
         return {name: own.at(rng.random()) for name, own in self.dimensions.items()}

@@ -11,8 +11,9 @@ from jaxrl_value.reports.statistics import carried_forward
 from jaxrl_value.search.space import Params
 from jaxrl_value.sweeps.runs import Runs
 
-SHORT, FULL, FINAL = RUNGS = "short", "full", "final"
-_OUTCOME = np.dtype([("score", float), ("diverged", bool), ("training", float), ("steps", float)])
+PILOT, EARLY, FULL, FINAL = RUNGS = "pilot", "early", "full", "final"
+FEWEST = 8  # trials, before anything is inferred from them
+_OUTCOME = np.dtype([("score", float), ("diverged", bool), ("training", float)])
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,10 +36,10 @@ class Trial:
         """Fewer diverged runs come first, then a later rung, a higher score, and a higher return while training."""
         if not self.rungs:
             return -np.inf, -self.number
-        runs = self.runs(FULL, FINAL) if FULL in self.rungs else self.runs(SHORT)
+        runs = self.runs(FULL, FINAL) if FULL in self.rungs else self.runs(EARLY)
         returns = np.nan_to_num([runs["score"].mean(), runs["training"].mean()], nan=-np.inf)
         reached = max(map(RUNGS.index, self.rungs))
-        return -runs["diverged"].mean(), reached, np.float32(returns[0]), returns[1], -self.number
+        return -self.runs(*RUNGS)["diverged"].mean(), reached, np.float32(returns[0]), returns[1], -self.number
 
 
 def ranked(trials: Iterable[Trial]) -> list[Trial]:
@@ -46,10 +47,19 @@ def ranked(trials: Iterable[Trial]) -> list[Trial]:
     return sorted(trials, key=Trial.merit, reverse=True)
 
 
+def agreement(trials: list[Trial], *rungs: str) -> float:
+    """Spearman's correlation of the trials' scores at two rungs; 0 if they are all equal at either."""
+    from scipy.stats import spearmanr
+
+    rows = [[-np.inf if x.runs(rung)["diverged"].any() else x.score(rung) for x in trials] for rung in rungs]
+    scores = np.array(rows, np.float32)
+    return float(spearmanr(*scores).statistic) if (scores != scores[:, :1]).any(1).all() else 0.0
+
+
 def outcomes(runs: Runs) -> np.ndarray:
     """[settings, seeds]. A run whose score is not finite counts as diverged."""
-    found, curves = np.empty(len(runs), _OUTCOME), carried_forward(runs.metrics["episode_return"])
-    found["score"], found["steps"] = runs.scores["score"], np.nanmax(runs.metrics["steps"], 1)
+    found, curves = np.empty(len(runs.diverged), _OUTCOME), carried_forward(runs.metrics["episode_return"])
+    found["score"] = runs.scores["score"]
     found["diverged"] = runs.diverged | ~np.isfinite(found["score"])
     found["training"] = np.ma.masked_invalid(curves).mean(1, dtype=float).filled(np.nan)
     return found.reshape(len(runs.settings), -1)

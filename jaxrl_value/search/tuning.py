@@ -23,13 +23,14 @@ from jaxrl_value.envs.base import Env
 from jaxrl_value.errors import InputError, check_count, check_number
 from jaxrl_value.experiments.plan import MOST_RUNS, Evaluation, Sweep, seeds_of
 from jaxrl_value.loop.core import check_pair
-from jaxrl_value.parts.archive import encode
+from jaxrl_value.parts.archive import Damaged, encode
 from jaxrl_value.search.defaults import default_space
 from jaxrl_value.search.halving import KEPT, Halving, Rules
 from jaxrl_value.search.proposals import propose
 from jaxrl_value.search.result import SearchResult
 from jaxrl_value.search.space import Space
-from jaxrl_value.search.trials import FINAL, FULL, Trial
+from jaxrl_value.search.trials import FULL, RUNGS, Trial
+from jaxrl_value.storage.folder import SEARCH
 from jaxrl_value.storage.searches import Record, SearchFolder
 from jaxrl_value.sweeps import capacity, hosts
 from jaxrl_value.sweeps.grouping import check_fits
@@ -47,7 +48,7 @@ def tune(
     space: Mapping[str, Any] | None = None,
     seeds: int = 4,
     held_out: int | Iterable[int] = 16,
-    early: float = 0.25,
+    early: float | None = None,
     batch: int | None = None,
     seed: int = 0,
     eval_episodes: int | None = None,
@@ -63,10 +64,11 @@ def tune(
         out: A folder. The same call resumes the search from it, and one with more `trials` extends it.
         space: For each field, a range `(low, high)` or `(low, high, scale)`, or a list of choices. A scale is "linear",
             "log" or "logit". Fields are named as in a grid. By default, `default_space(agent, env)`.
-        seeds: Full runs for a trial that is not stopped. Short runs are half as many, and finalists get twice as many
+        seeds: Full runs for a trial that is not stopped. Early runs are half as many, and finalists get twice as many
             again.
         held_out: The seeds on which the winner and the agent as given are scored: a count, or a list.
-        early: The share of `total_steps` in the short runs, after which three trials in four stop. At 1, none does.
+        early: The share of `total_steps` in the early runs, after which three trials in four stop. By default the
+            least of 0.25, 0.5 and 1 that ranks the first batch as whole runs do.
         batch: Trials that are proposed and trained together. By default 16, or enough to fill the cores or devices.
         seed: Another one gives an independent search.
         eval_episodes: Greedy episodes for each run's score. By default, as in `train`.
@@ -117,7 +119,7 @@ def tune(
         best = Sweep.of(*searched.made(winner.values), given.seeds, None, evaluation=given.evaluation)
         runs = run(best, "The winner, on held-out seeds", winner.number)
         baseline = run(given, "The agent as given, on held-out seeds", 0) if winner.number else runs
-        found = SearchResult(searched, halving.trials, winner, best, runs, baseline)
+        found = SearchResult(searched, halving, winner, best, runs, baseline)
         if mine:
             record.winner = winner.number
             mine.write(record)
@@ -153,6 +155,8 @@ def _agreed_record(
             folder.admit(record, batch)  # before the lock is made, so that a refused folder is left as it is
             held.enter_context(folder.root.claim())
             record = folder.admit(record, batch)
+            if not all(space.holds(params) for params in itertools.islice(itertools.chain(*record.proposals), 1, None)):
+                raise Damaged(folder.path / SEARCH)
         return vars(record)
 
     return Record(**hosts.decided_by_first(claim))
@@ -165,5 +169,5 @@ def _warn(trials: list[Trial], winner: Trial) -> None:
             f"first: {refused[0].refusal}",
             stacklevel=3,
         )
-    if winner.runs(FULL, FINAL)["diverged"].any():
+    if winner.runs(*RUNGS)["diverged"].any():
         warnings.warn("Even the winner diverged on some seeds. Try a space with lower rates.", stacklevel=3)

@@ -74,7 +74,8 @@ def against_exact(policies: Policy, settings: Sequence[Setting]) -> dict[str, np
         mdp, limit = env.mdp, env.spec.max_steps or 1
         with _SOLVING:  # or each thread would compile the solvers anew
             met, optimum = _reach(mdp, limit)
-            q_star = np.full(mdp.legal.shape, np.nan) if env.terminal_limit else _q_star(mdp, gamma)  # it has no time
+            is_solved = settings[0].evaluation.q_star and not env.terminal_limit  # Q* has no time
+            q_star = _q_star(mdp, gamma) if is_solved else np.full(mdp.legal.shape, np.nan)
         q, cells = np.where(mdp.legal, tables[runs], -np.inf), met[:, None] & mdp.legal
         greedy = np.where(mdp.legal, np.nan_to_num(q, nan=0.0), -np.inf).argmax(-1)
         found[:2, runs] = _returns(mdp, greedy, limit), np.full(len(runs), optimum)
