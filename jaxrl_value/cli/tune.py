@@ -51,9 +51,9 @@ def tune(
     began = time.monotonic()
     if distributed:
         join_hosts()
+    task = jv.make_env(env, **values.parse_settings(env_set))  # first, as it loads the components that text may name
     fields, unseen = values.parse_settings(settings), values.parse_seeds(held_out, "--held-out")
     searched = values.parse_space([item for item in space or () if item != _DEFAULT])
-    task = jv.make_env(env, **values.parse_settings(env_set))
     given = jv.make_agent(agent, task, **fields)
     if not space or _DEFAULT in space:
         taken = tuple(f"{name}." for name in fields | searched)

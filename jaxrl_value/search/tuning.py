@@ -169,5 +169,10 @@ def _warn(trials: list[Trial], winner: Trial) -> None:
             f"first: {refused[0].refusal}",
             stacklevel=3,
         )
+    if len(trials) > 1 and len(scores := {x for trial in trials for x in trial.runs(*RUNGS)["score"]}) == 1:
+        warnings.warn(
+            f"Every run scored {scores.pop():.4g}, so the winner means little. Try another total_steps or space.",
+            stacklevel=3,
+        )
     if winner.runs(*RUNGS)["diverged"].any():
         warnings.warn("Even the winner diverged on some seeds. Try a space with lower rates.", stacklevel=3)

@@ -74,8 +74,8 @@ class Own(jv.PQN):
     "agent, has, lacks",
     [
         (AGENT.replace(epsilon=jv.Linear(0.1, 0.1)), {"learning_rate", "epsilon.end"}, {"epsilon.fraction"}),
-        (DQN, {"target_period"}, {"priority_mix", "trace_decay"}),
-        (DQN.replace(memory=jv.GRU(4), replay=jv.PrioritizedReplay()), {"priority_mix", "replay.alpha"}, set()),
+        (DQN, {"target_period"}, {"replay.alpha", "trace_decay"}),
+        (DQN.replace(memory=jv.GRU(4), replay=jv.PrioritizedReplay()), {"replay.alpha"}, set()),
         (jv.BootstrappedDQN(), {"prior_scale"}, {"epsilon"}),
         (Own(additions=Bonus()), {"trace_decay", "epochs", "additions.Bonus.weight"}, {"gamma"}),
     ],

@@ -114,7 +114,8 @@ def test_a_folder_that_is_busy_damaged_or_holds_other_files_is_refused(found, fo
 def test_a_small_space_is_exhausted_on_a_host_environment():
     env = jv.make_env(Cell, max_steps=3)
     options = {"space": {"gamma": [0.5, 0.99]}, "seeds": 1, "held_out": 1, "eval_episodes": 1}
-    found = tune(agent=jv.QLearning(total_steps=8), env=env, **options)
+    with pytest.warns(UserWarning, match="Every run scored 3"):
+        found = tune(agent=jv.QLearning(total_steps=8), env=env, **options)
     assert sorted(found.trials["gamma"]) == [0.5, 0.99] and found.runs[0].score == 3 and found.command is None
 
 
