@@ -196,7 +196,7 @@ def main() -> None:
         command.set_defaults(run=function)
     for command, repeats in (random, 12), (racing, 3):
         command.add_argument("--repeats", type=count, default=repeats, help="searches, each with its own seed")
-        command.add_argument("--first-seed", type=int, default=100, help="the method was developed on lower ones")
+        command.add_argument("--first-seed", type=int, default=100, help="the method was developed on seeds below this")
     for command in racing, side:
         command.add_argument("--trials", type=count, default=64, help="the most that a side may take")
         command.add_argument("--steps", type=count, default=50_000, help="of each full run")

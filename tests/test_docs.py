@@ -33,7 +33,7 @@ def short(agent, env, seeds=1, grid=None, train=jv.train, **options):
 
 
 def short_search(agent, env, trials=64, tune=jv.tune, **options):
-    return tune(agent.replace(total_steps=2_000), env, 2, seeds=1, held_out=1, **options)
+    return tune(agent.replace(total_steps=2_000), env, 2, seeds=1, held_out=1, **options | {"out": None})
 
 
 def blocks(page, language):
