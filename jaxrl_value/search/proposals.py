@@ -6,7 +6,6 @@ short and full runs, divergence and refusals on one scale.
 
 import contextlib
 import itertools
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -93,8 +92,6 @@ def _quiet() -> Iterator[None]:
     level = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-            yield
+        yield
     finally:
         optuna.logging.set_verbosity(level)
