@@ -29,6 +29,9 @@ from jaxrl_value.parts.schedules import Linear, PerEpisode, PerVisit, Progress, 
 from jaxrl_value.parts.transition import Batch, Spec, Transition
 from jaxrl_value.parts.values import Categorical, Implicit, Quantile, Rescaled, Scalar, Target, Value
 from jaxrl_value.replay.ring import PrioritizedReplay, UniformReplay
+from jaxrl_value.search.defaults import default_space
+from jaxrl_value.search.result import SearchResult
+from jaxrl_value.search.tuning import tune
 from jaxrl_value.solvers.questions import Solution
 from jaxrl_value.solvers.solution import evaluate_policy, solve
 from jaxrl_value.storage.own_code import load_policy
@@ -85,6 +88,7 @@ __all__ = [
     "Sarsa",
     "Scalar",
     "Schedule",
+    "SearchResult",
     "Solution",
     "Spec",
     "Tabular",
@@ -93,6 +97,7 @@ __all__ = [
     "Transition",
     "UniformReplay",
     "Value",
+    "default_space",
     "evaluate",
     "evaluate_policy",
     "init",
@@ -109,6 +114,7 @@ __all__ = [
     "static",
     "train",
     "train_step",
+    "tune",
     "value_at",
     "when",
 ]
