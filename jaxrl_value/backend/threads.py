@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 MOST = 8  # past this, memory is the limit
 
@@ -23,7 +24,11 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 def map_in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """The results in order. The caller's thread takes a share, and each thread keeps to the same items."""
+
+    def work(share: Sequence[T]) -> list[R]:
+        return [function(item) for item in share]
+
     threads = min(count(), len(items))
     shares = [items[len(items) * i // threads : len(items) * (i + 1) // threads] for i in range(threads)]
-    others = [_pool(os.getpid()).submit(list, map(function, share)) for share in shares[1:]]
-    return [*map(function, shares[0]), *(result for other in others for result in other.result())]
+    others = [_pool(os.getpid()).submit(work, share) for share in shares[1:]]
+    return [*work(shares[0]), *(result for other in others for result in other.result())]

@@ -1,7 +1,7 @@
 """Solving (I − γP) x = b, by whichever way suits the shape of P."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,8 +29,8 @@ class Band(NamedTuple):
     def of(cls, steps: CSR) -> "Band":
         count, lengths = steps.width, np.diff(steps.indptr)
         row = np.repeat(np.arange(count, dtype=np.int32), lengths)
-        reach, inner = steps.indices - row, slice(None)
-        columns = rows = row[:0]
+        reach, columns, rows = steps.indices - row, np.zeros(0, int), np.zeros(0, int)
+        inner: np.ndarray | slice = slice(None)
         if (far := abs(reach) > FAR).any():
             long, hub = lengths > 4 * FAR, np.zeros(count, bool)
             short = ~np.repeat(long, lengths) if long.any() else np.True_
@@ -117,7 +117,8 @@ class Equations:
         from scipy import sparse
         from scipy.sparse import linalg
 
-        matrix, factors = sparse.eye_array(count, format="csr") - gamma * steps.scipy(), []
+        matrix = sparse.eye_array(count, format="csr") - gamma * steps.scipy()
+        factors: list[Any] = []
 
         def solve(b: np.ndarray) -> np.ndarray:
             if not (scale := abs(b).max()):
