@@ -12,12 +12,12 @@ OUTCOME_FIELDS = ("next_state", "probability", "reward", "terminal")  # each [st
 
 
 def save_model(s: Settings, mdp: Any) -> None:
-    for name in OUTCOME_FIELDS:
+    for name in (*OUTCOME_FIELDS, "start"):
         np.save(Path(s.scratch, f"{name}.npy"), getattr(mdp, name))
 
 
-def load_model(s: Settings) -> list[np.ndarray]:
-    return [np.load(Path(s.scratch, f"{name}.npy")) for name in OUTCOME_FIELDS]
+def load_model(s: Settings, *more: str) -> list[np.ndarray]:
+    return [np.load(Path(s.scratch, f"{name}.npy")) for name in (*OUTCOME_FIELDS, *more)]
 
 
 def report_values(s: Settings, values: Any) -> dict[str, str]:

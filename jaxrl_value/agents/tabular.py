@@ -8,14 +8,15 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl_value.agents.base import Agent, AgentState, Info, unfit
+from jaxrl_value.backend.control_flow import refresh
 from jaxrl_value.backend.random import below, split
 from jaxrl_value.backend.reductions import total
-from jaxrl_value.backend.tables import at_rows, draw_at_rows, move_cells, scratch_for
+from jaxrl_value.backend.tables import at_rows, draw_at_rows, move_cells, scratch_for, take_cells
 from jaxrl_value.backend.trees import PyTree
 from jaxrl_value.errors import InputError, check_number
 from jaxrl_value.networks.policies import Policy, TablePolicy
 from jaxrl_value.parts.counters import Clock
-from jaxrl_value.parts.exploration import best_value, epsilon_greedy, probabilities, sample_action
+from jaxrl_value.parts.exploration import best_value, epsilon_greedy, probabilities
 from jaxrl_value.parts.registry import register
 from jaxrl_value.parts.returns import discount
 from jaxrl_value.parts.schedules import Scheduled, check_schedule, counts_visits, value_at
@@ -80,7 +81,7 @@ class Tabular(Agent, kw_only=True):
         return self._choose(state, key, state.spec.spaces.index(obs), mask)
 
     def policy(self, state: TableState) -> TablePolicy:
-        return TablePolicy(self._by_table(state.q).mean(-2), spaces=state.spec.spaces)
+        return TablePolicy(self._mean(state.q), spaces=state.spec.spaces)
 
     def check(self, spec: Spec) -> None:
         super().check(spec)
@@ -117,10 +118,11 @@ class Tabular(Agent, kw_only=True):
         )
 
     def _behaviour(self, state: TableState, q: jax.Array, mask: jax.Array | None, carry: PyTree) -> jax.Array:
-        return probabilities(self.exploration, carry, self._by_table(q).mean(-2), self.present_epsilon(state), mask)
+        return probabilities(self.exploration, carry, self._mean(q), self.present_epsilon(state), mask)
 
-    def _by_table(self, q: jax.Array) -> jax.Array:
-        return q.reshape(len(q), self.tables, -1)
+    def _mean(self, q: jax.Array) -> jax.Array:
+        """Of the tables, which lie side by side."""
+        return functools.reduce(jnp.add, jnp.split(q, self.tables, -1)) / self.tables
 
 
 @register
@@ -159,7 +161,7 @@ class Sarsa(Tabular):
     """
 
     def next_value(self, state: TableState, key: jax.Array, transition: Transition) -> jax.Array:
-        return state.q[transition.next_obs, state.carry["plan"][1]]
+        return take_cells(state.q, (transition.next_obs, state.carry["plan"][1]))
 
     def initial_carry(self, key: jax.Array, spec: Spec) -> dict[str, PyTree]:
         """The plan is each env's next state, or −1, and the action chosen there."""
@@ -173,7 +175,8 @@ class Sarsa(Tabular):
 
     def _choose(self, state: TableState, key: jax.Array, obs: jax.Array, mask: jax.Array | None) -> jax.Array:
         planned_at, planned = state.carry["plan"]
-        return jnp.where(obs == planned_at, planned, super()._choose(state, key, obs, mask))
+        choose = functools.partial(super()._choose, state, key, obs, mask)
+        return refresh((obs != planned_at).any(), lambda old: jnp.where(obs == planned_at, old, choose()), planned)
 
 
 @register
@@ -189,6 +192,10 @@ class DoubleQLearning(Tabular):
     def _look_ahead(self, state: TableState, key: jax.Array, t: Transition) -> tuple[TableState, jax.Array, jax.Array]:
         coin, tie = split(key)
         table = below(coin, t.action.shape, 2)
-        rows, envs = self._by_table(state.q[t.next_obs]), jnp.arange(len(table))
-        action = sample_action(tie, epsilon_greedy(rows[envs, table], 0.0, t.next_mask))
-        return state, table, rows[envs, 1 - table, action]
+
+        def greedy(q: jax.Array, table: jax.Array, mask: jax.Array | None) -> jax.Array:
+            first, second = jnp.split(q, 2, -1)
+            return epsilon_greedy(jnp.where(table[:, None], second, first), 0.0, mask)
+
+        action = draw_at_rows(tie, greedy, state.q, t.next_obs, table, t.next_mask)
+        return state, table, take_cells(state.q, (t.next_obs, (1 - table) * state.spec.num_actions + action))

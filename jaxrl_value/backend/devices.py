@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 _PLAIN = jax.make_user_context(os.environ.get("JAXRL_VALUE_PLAIN", "").lower() in ("1", "true"))
+_ONE_KERNEL = jax.make_user_context(False)
 
 
 def plain_forms(on: bool = True) -> contextlib.AbstractContextManager[Any]:
@@ -44,6 +45,15 @@ def on_cpu() -> bool:
 def tuned_for_cpu() -> bool:
     """Asked while tracing. `lax.platform_dependent` would trace both forms, and lengthen every start."""
     return not is_plain() and on_cpu()
+
+
+def as_one_kernel() -> contextlib.AbstractContextManager[Any]:
+    """A context for tracing what `kernels.in_one_kernel` compiles, in which a scatter is a loop."""
+    return _ONE_KERNEL(True)
+
+
+def is_one_kernel() -> bool:
+    return bool(_ONE_KERNEL.value)
 
 
 def tuned_for_accelerator() -> bool:

@@ -9,6 +9,9 @@ import numpy as np
 from flax import struct
 
 from jaxrl_value.backend.control_flow import refresh, select
+from jaxrl_value.backend.devices import is_one_kernel
+from jaxrl_value.backend.kernels import redo_rows
+from jaxrl_value.backend.random import split
 from jaxrl_value.backend.trees import PyTree
 from jaxrl_value.errors import InputError
 from jaxrl_value.mdp.model import MDP
@@ -75,6 +78,7 @@ class Env(Node, kw_only=True):
         spec: The shapes of its observations, its actions and its time limit: what `agent.init` needs.
         origin: What `make_env` was given, from which a grid makes it again with other options.
         terminal_limit: Whether the task ends at a truncation, so that targets do not bootstrap there.
+        starts_from_keys: Whether it can start some episodes of a batch alone.
         traces: A digest of a user's code, set by `train`, so that no compiled program outlives the data in it.
         on_host: Whether it steps in Python, as Gymnasium's do. Then only `train` and `evaluate` can start it.
 
@@ -91,6 +95,7 @@ class Env(Node, kw_only=True):
     terminal_limit: bool = struct.field(pytree_node=False, default=False)
     traces: str = struct.field(pytree_node=False, default="")
     on_host: ClassVar[bool] = False
+    starts_from_keys: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -122,12 +127,18 @@ class Env(Node, kw_only=True):
         """Start `num_envs` episodes."""
         raise NotImplementedError
 
+    def reset_each(self, keys: jax.Array) -> TimeStep:
+        """If it `starts_from_keys`: an episode from each key, as `reset` starts them from the keys that it splits."""
+        raise NotImplementedError
+
     def step(self, key: jax.Array, timestep: TimeStep, action: jax.Array) -> Outcome:
         """Take one action in each env. The caller applies the time limit, `spec.max_steps`."""
         raise NotImplementedError
 
     def auto_reset(self, key: jax.Array, timestep: TimeStep, done: jax.Array) -> TimeStep:
         """Start new episodes where `done`. On a CPU, a step on which none ends computes no reset."""
+        if is_one_kernel() and self.unwrapped.starts_from_keys:
+            return redo_rows(done, type(self).reset_each, self, split(key, len(done)), timestep)
         return refresh(jnp.any(done), lambda old: select(done, self.reset(key, len(done)), old), timestep)
 
     def next_timestep(self, key: jax.Array, outcome: Outcome, done: jax.Array) -> TimeStep:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -68,6 +68,7 @@ class ObservedMask:
     """The mask function of an environment whose observation holds its mask."""
 
     path: Path
+    starts_from_keys: ClassVar[bool] = True
 
     @classmethod
     def of(cls, obs: PyTree) -> "ObservedMask | None":
@@ -85,6 +86,7 @@ class FunctionEnv(Env, kw_only=True):
     dynamics: Dynamics = struct.field(pytree_node=False)
     mask: Callable[[PyTree, PyTree], jax.Array] | None = struct.field(pytree_node=False)
     state_types: tuple[Any, ...] = struct.field(pytree_node=False)
+    starts_from_keys: ClassVar[bool] = True
 
     @classmethod
     def of(
@@ -178,7 +180,10 @@ class FunctionEnv(Env, kw_only=True):
         return TimeStep(self.spec.cast(obs), mask, jax.tree.unflatten(structure, leaves))
 
     def reset(self, key: jax.Array, num_envs: int) -> TimeStep:
-        return jax.vmap(lambda k: self._timestep(*self.dynamics.reset(k, self.params)))(split(key, num_envs))
+        return self.reset_each(split(key, num_envs))
+
+    def reset_each(self, keys: jax.Array) -> TimeStep:
+        return jax.vmap(lambda key: self._timestep(*self.dynamics.reset(key, self.params)))(keys)
 
     def step(self, key: jax.Array, timestep: TimeStep, action: jax.Array) -> Outcome:
         def one(key: jax.Array, state: PyTree, action: jax.Array) -> Outcome:

@@ -78,13 +78,14 @@ class TableEnv(Env, kw_only=True):
     reward: jax.Array  # of each outcome
     legal: jax.Array | None  # [states, actions]
     starts: jax.Array  # the states that an episode can start in
-    start_limits: jax.Array  # the probability that lies before each but the first, times 2³²
+    start_limits: jax.Array | None  # the probability before each but the first, times 2³²; None if all are alike
 
     @classmethod
     def of(cls, mdp: MDP, max_steps: int | None) -> "TableEnv":
         few = isinstance(mdp.outcomes, Padded) and mdp.outcomes.width <= FEW
         outcomes, columns = (FewOutcomes if few else ManyOutcomes).of(mdp)
         starts, masked = np.flatnonzero(mdp.start), not mdp.legal.all()
+        is_even = len(starts) < 2**16 and np.ptp(mdp.start[starts]) == 0
         limit = max_steps or mdp.max_steps or DEFAULT_LIMIT
         spec = Spec.of(np.int32(0), mdp.num_actions, mdp.num_states, masked, limit, in_range=True)
         return cls(
@@ -94,7 +95,7 @@ class TableEnv(Env, kw_only=True):
             reward=jnp.asarray(columns.reward.ravel(), jnp.float32),
             legal=jnp.asarray(mdp.legal) if masked else None,
             starts=jnp.asarray(starts, jnp.int32),
-            start_limits=jnp.asarray(_as_words(np.cumsum(mdp.start[starts])[:-1])),
+            start_limits=None if is_even else jnp.asarray(_as_words(np.cumsum(mdp.start[starts])[:-1])),
         )
 
     def _timestep(self, state: jax.Array) -> TimeStep:
@@ -103,8 +104,12 @@ class TableEnv(Env, kw_only=True):
     def reset(self, key: jax.Array, num_envs: int) -> TimeStep:
         if len(self.starts) == 1:
             return self._timestep(jnp.broadcast_to(self.starts, num_envs))
-        drawn = jnp.searchsorted(self.start_limits, words(key, (num_envs,)), "right", method="scan_unrolled")
-        return self._timestep(self.starts[drawn])
+        point, count = words(key, (num_envs,)), np.uint32(len(self.starts))
+        if self.start_limits is None:  # the high word of their product
+            drawn = ((point >> 16) * count + ((point & 0xFFFF) * count >> 16)) >> 16
+        else:
+            drawn = jnp.searchsorted(self.start_limits, point, "right", method="scan_unrolled")
+        return self._timestep(self.starts.at[drawn].get(**VALID))
 
     def step(self, key: jax.Array, timestep: TimeStep, action: jax.Array) -> Outcome:
         cell = stored(self.outcomes.draw(key, timestep.obs * self.num_actions + action))
@@ -112,6 +117,6 @@ class TableEnv(Env, kw_only=True):
         return Outcome(self._timestep(successor >> 1), reward, successor & 1 == 1, jnp.zeros(action.shape, bool))
 
     def auto_reset(self, key: jax.Array, timestep: TimeStep, done: jax.Array) -> TimeStep:
-        if len(self.starts) == 1:  # cheaper than asking whether any episode has ended
+        if self.start_limits is None:  # cheaper than asking whether any episode has ended
             return select(done, self.reset(key, len(done)), timestep)
         return super().auto_reset(key, timestep, done)

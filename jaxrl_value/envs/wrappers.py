@@ -29,6 +29,9 @@ class ObservationWrapper(Env, kw_only=True):
     def reset(self, key: jax.Array, num_envs: int) -> TimeStep:
         return self._timestep(self.inner.reset(key, num_envs))
 
+    def reset_each(self, keys: jax.Array) -> TimeStep:
+        return self._timestep(self.inner.reset_each(keys))
+
     def step(self, key: jax.Array, timestep: TimeStep, action: jax.Array) -> Outcome:
         outcome = self.inner.step(key, timestep.state, action)
         if raw := outcome.following:
@@ -56,6 +59,9 @@ class StackedEnv(ObservationWrapper, kw_only=True):
         if before is None:
             return jax.tree.map(lambda x: jnp.repeat(x[:, None], self.spec.frame_stack, 1), raw)
         return jax.tree.map(lambda stack, x: jnp.concatenate([stack[:, 1:], x[:, None]], 1), before, raw)
+
+    def reset_each(self, keys: jax.Array) -> TimeStep:
+        return self._timestep(self.inner.reset_each(keys))
 
     def step(self, key: jax.Array, timestep: TimeStep, action: jax.Array) -> Outcome:
         """One-hot, an index out of range would pass unseen, so its reward flags the run as diverged."""

@@ -11,6 +11,7 @@ from flax import struct
 from jaxrl_value.agents.base import Agent, Info
 from jaxrl_value.agents.tabular import Tabular
 from jaxrl_value.backend.control_flow import fixed_counts, loop
+from jaxrl_value.backend.kernels import in_one_kernel
 from jaxrl_value.backend.random import key_of, split
 from jaxrl_value.envs.base import Env, TimeStep
 from jaxrl_value.errors import InputError, check_count
@@ -19,6 +20,7 @@ from jaxrl_value.parts.spaces import is_traced
 from jaxrl_value.parts.transition import Spec, Transition
 
 _KEYS_PER_STEP = 4
+_KERNEL_ENVS = 2048  # of all runs together; with more, vectorized operations are long enough to repay their calls
 _OWN_METRICS = "steps", "episodes", "episode_return", "episode_length", "greedy_return", "seconds", "seed", "diverged"
 
 
@@ -129,10 +131,14 @@ def abandon_episodes(agent: Agent, spec: Spec, state: TrainState, timestep: Time
 
 def advance(agent: Agent, env: Env, state: TrainState, steps: jax.Array | int) -> TrainState:
     """Take `steps` steps of every env. The result is the same however a run is cut into calls."""
-    waits = env.on_host or agent.cycle > 1  # for the host, on every step
-    return loop(
-        steps, functools.partial(one_step, agent, env), state, 0 if waits else 8 if isinstance(agent, Tabular) else 1
-    )
+    is_table = isinstance(agent, Tabular) and not env.on_host
+    unroll = 0 if env.on_host or agent.cycle > 1 else 8 if is_table else 1  # 0 waits for the host on every step
+
+    def run(agent: Agent, env: Env, state: TrainState, count: Any) -> TrainState:
+        return loop(steps if count is None else count, functools.partial(one_step, agent, env), state, unroll)
+
+    most_runs = _KERNEL_ENVS // agent.num_envs if is_table else 0
+    return in_one_kernel(run, agent, env, state, None if isinstance(steps, int) else steps, most_runs=most_runs)
 
 
 def take_metrics(agent: Agent, state: TrainState) -> tuple[TrainState, Info]:

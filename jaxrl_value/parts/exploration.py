@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_value.backend.random import uniform
-from jaxrl_value.backend.reductions import choose, largest, thresholds, total
+from jaxrl_value.backend.reductions import draw, largest, total
 from jaxrl_value.backend.trees import PyTree
 from jaxrl_value.errors import InputError, check_number
 from jaxrl_value.parts.registry import BUILT_IN, register
@@ -54,7 +54,7 @@ def epsilon_greedy(q: jax.Array, epsilon: jax.Array | float, mask: jax.Array | N
 
 def sample_action(key: jax.Array, probabilities: jax.Array) -> jax.Array:
     """One action for each row of `probabilities`."""
-    return choose(thresholds(probabilities), uniform(key, probabilities.shape[:-1]))
+    return draw(probabilities, uniform(key, probabilities.shape[:-1]))
 
 
 class Exploration(Component):
