@@ -36,6 +36,7 @@ DELIMITERS = ",;\t|"
 TITLE_LINES = 50  # that may stand above the header
 _UNNAMED = re.compile(r"\W*|Unnamed: \d+")  # the second is what pandas makes of a blank heading
 _COST = re.compile(r"(?:(?<![A-Za-z])[cp]|(?<![A-Z])[CP])(?i:osts?|enalty|enalties)(?![a-z])")
+_LEGAL = re.compile(r"(?<![a-z])(il|in|dis|un)?(legal|allowed|valid|feasible|forbidden|available|mask)", re.IGNORECASE)
 _NUMERIC = re.compile(r"\W*(\d[\d\We]*|inf\w*\W*)", re.IGNORECASE)
 
 
@@ -122,6 +123,11 @@ def check_header(header: Header, rows: list[list[str]]) -> None:
         if not columns[index] and _COST.search(heading):
             raise InputError(
                 f"Line {line}: the column {heading!r} would not count. Subtract it from the reward and remove it, "
+                "or name it note to have it ignored."
+            )
+        if not columns[index] and _LEGAL.search(heading):
+            raise InputError(
+                f"Line {line}: the column {heading!r} would not count. Remove it with the rows of illegal actions, "
                 "or name it note to have it ignored."
             )
         if columns[index] or "terminal" in columns:

@@ -122,6 +122,8 @@ def _check_spelling(rows: list[Transition]) -> None:
     for row in rows:
         if row.state not in reached and (twin := by_case.get(row.state.casefold())):
             raise InputError(f"Line {row.line}: the state {row.state!r} is spelled {twin!r} elsewhere.")
+        if row.state.startswith("#") and row.state[1:] in reached and all(r.next_state != row.state for r in rows):
+            raise InputError(f"Line {row.line}: {row.state!r} may be a state or a comment. A comment starts with '# '.")
 
 
 def _check_sums(rows: list[Transition]) -> None:

@@ -26,9 +26,10 @@ from jaxrl_value.solvers.bellman import (
 from jaxrl_value.solvers.equations import Band, Equations
 from jaxrl_value.solvers.matrix import Matrix, rows_of
 
-HEAD_START = 64  # rounds of sweeps before "auto" solves equations
+HEAD_START = 64  # rounds of sweeps
 MOST_ROUNDS = 10_000  # for the methods that ask for sweeps
-ALMOST_ONE = 1 - 1e-9
+ALMOST_ONE = 1 - 1e-11
+LONGEST = 1e12  # expected steps to a cut, past which rounding spoils the bias
 
 
 class Average(NamedTuple):
@@ -46,12 +47,15 @@ def solve_average(
     """`precise` gives the problem in long double. `off(size)` is how far rounded inputs move a backup of that size."""
     if not isinstance(problem.steps, Matrix):
         return _by_sweeps_alone(problem, method, tol, limit, off, place)
-    rounds = {"auto": HEAD_START * has_choice(problem), "policy_iteration": 0}.get(method, MOST_ROUNDS)
-    h, done = _relative_sweeps(problem, zeros(problem), method, tol, min(rounds, limit - 1))
+    rounds = 0 if method == "policy_iteration" or (method == "auto" and not has_choice(problem)) else MOST_ROUNDS
+    first = follow(problem, problem.choices.top(problem.reward)[1]).steps.whole
+    if method == "auto" and Band.of(first).cost() < 1e6 + 600 * first.width:  # equations cost less than sweeps
+        rounds = min(rounds, HEAD_START // 8)
+    h, done = _relative_sweeps(problem, zeros(problem), method, tol, min(rounds, limit - 1), method == "auto")
     policy, equations, seen = greedy(problem, h)[1], Equations(), set()
     while True:
         chain = _Chain(follow(problem, policy), equations)
-        gain, h = chain.gain_and_bias(chain.problem.reward[:, 0])
+        gain, h = chain.gain_and_bias(chain.problem.reward[:, 0]) if chain.is_sound else chain.nearly(equations)
         seen.add(hash(policy.tobytes()))
         better, done = _improve(problem, policy, gain, h), done + 1
         if (settled := hash(better.tobytes()) in seen) or done >= limit:
@@ -64,24 +68,40 @@ def solve_average(
         )
     exact = precise()
     followed = follow(exact, policy)
-    gains, h = chain.refine(followed, gain, h)
+    h, bias_bound = h.astype(np.longdouble), np.inf
+    if chain.is_sound:
+        gains, h = chain.refine(followed, gain, h)
+        bias_bound = chain.bias_bound(followed, gains, h, off) + np.finfo(float).eps * abs(h).max()
     gain, bound = _enclose(exact, followed, h, off)
-    bias_bound = chain.bias_bound(followed, gains, h, off) + np.finfo(float).eps * abs(h).max()
     return Average(gain, bound, h.astype(float), float(bias_bound), policy, done)
 
 
 def _enclose(problem: Problem, followed: Problem, h: np.ndarray, off: Any) -> tuple[float, float]:
     """Odoni's bounds: the policy gains at least the least change of a backup, and none gains more than the most."""
     low, high = (backup(followed, h) - h).min(), ((top := backup(problem, h)) - h).max()
-    slack = rounding(problem, h, top) + off(abs(h).max()) + np.finfo(float).eps * max(-low, high)
-    return float((low + high) / 2), float((high - low) / 2 + slack)
+    slack = rounding(problem, h, top) + off(abs(h).max())
+    least, most = (
+        followed.reward.min() - (room := rounding(problem, problem.scale) + off(0)),
+        problem.reward.max() + room,
+    )
+    low, high = np.fmax(low - slack, least), np.fmin(high + slack, most)  # no gain lies outside the rewards
+    return float((low + high) / 2), float((high - low) / 2 + np.finfo(float).eps * max(-low, high))
 
 
-def _relative_sweeps(problem: Problem, h: np.ndarray, method: str, tol: float, rounds: int) -> tuple[np.ndarray, int]:
-    """Relative value iteration. Each sweep goes only part of the way, so that a periodic model settles too."""
+def _relative_sweeps(
+    problem: Problem, h: np.ndarray, method: str, tol: float, rounds: int, for_policy: bool = False
+) -> tuple[np.ndarray, int]:
+    """Relative value iteration. Each sweep goes only part of the way, so that a periodic model settles too.
+
+    If they are only `for_policy`, they stop once that does, or when news has had time to cross a square of the states.
+    """
+    policy, steady = None, 0
     for done in range(rounds):
-        top, policy = greedy(problem, h)
-        if np.ptp(top - h) <= max(tol, 2 * rounding(problem, h, top)):
+        before, (top, policy) = policy, greedy(problem, h)
+        steady = steady + 1 if before is not None and np.count_nonzero(policy != before) <= len(h) // 5000 else 0
+        if (for_policy and (steady > 4 or done > HEAD_START + 4 * len(h) ** 0.5)) or np.ptp(top - h) <= max(
+            tol, 2 * rounding(problem, h, top)
+        ):
             return h, done + 1
         h = h + 0.8 * (top - h)
         if method != "value_iteration" and has_choice(problem):
@@ -121,14 +141,15 @@ def _improve(problem: Problem, policy: np.ndarray, gain: np.ndarray, h: np.ndarr
     return np.where(top > choices.pick(q, policy) + 4 * rounding(problem, h, top), first, policy).astype(policy.dtype)
 
 
-def _visits(steps: CSR) -> np.ndarray:
-    """Roughly how often each state is visited in the long run, from equations if those are cheap."""
+def _visits(steps: CSR, equations: Equations) -> np.ndarray:
+    """Roughly how often each state is visited in the long run. Sweeps tell if the chain mixes fast."""
     backward, visits = CSR.of(steps.scipy().T.tocsr()), np.ones(steps.width)
-    if (band := Band.of(backward)).is_cheap():
-        return band.solver(ALMOST_ONE)(visits)
-    for _ in range(100):
-        visits = backward.add_product(visits, visits.copy()) / 2
-    return visits
+    if equations.restarts != 0 and not Band.of(backward).is_cheap():
+        for _ in range(100):
+            visits, before = backward.add_product(visits, visits.copy()) / 2, visits
+        if abs(visits - before).max() < 1e-4 * visits.max():
+            return visits
+    return equations.of(backward, ALMOST_ONE)(np.ones(steps.width))
 
 
 class _Chain:
@@ -140,23 +161,32 @@ class _Chain:
         rows = rows_of(steps)
         own = rows.spread(label)
         (recurrent,) = np.nonzero(~np.isin(label, own[own != label[steps.indices]]))
-        visits = _visits(steps)
+        visits = _visits(steps, equations)
         recurrent = recurrent[np.argsort(-abs(visits[recurrent]), kind="stable")]
         self.cuts = recurrent[np.unique(label[recurrent], return_index=True)[1]]
         self.kept = np.ones(count, bool)
         self.kept[self.cuts] = False
         self.solve = equations.of(rows.where(self.kept[steps.indices]).matrix(count), 1.0)
         self.time = self.until_cut(np.ones(count))
+        self.is_sound = 0.99 < self.time.min() <= self.time.max() < LONGEST
+
+    def nearly(self, equations: Equations) -> tuple[np.ndarray, np.ndarray]:
+        """Where some states are left too seldom for float64, the gain and bias under the slightest of discounts."""
+        solve, reward = equations.of(self.problem.steps.whole, ALMOST_ONE), self.problem.reward[:, 0]
+        gain = (1 - ALMOST_ONE) * solve(reward)[self.cuts].max()
+        return np.full(len(reward), gain), solve(reward - gain)
 
     def until_cut(self, reward: np.ndarray) -> np.ndarray:
-        """The expected sum of `reward` up to the next visit to a cut. The second solution mends the first."""
+        """The expected sum of `reward` up to the next visit to a cut. A second solution may mend the first."""
         total = self.solve(reward)
-        return total + self.solve(reward + ahead(self.problem.steps, total * self.kept)[:, 0] - total)
+        residual = reward + ahead(self.problem.steps, total * self.kept)[:, 0] - total
+        return total + self.solve(residual) if abs(residual).max() > 1e-13 * abs(total).max() else total
 
     def gain_and_bias(self, reward: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """With one class, the bias is off by a constant, which favours no action."""
         gain = self.long_run(reward)
         h = self.until_cut(reward - gain) * self.kept
-        return gain, h - self.long_run(h)
+        return gain, h - self.long_run(h) if len(self.cuts) > 1 else h
 
     def long_run(self, reward: np.ndarray) -> np.ndarray:
         """The mean of `reward` over time, from each state."""
@@ -167,10 +197,13 @@ class _Chain:
         return self.until_cut(ahead(self.problem.steps, means)[:, 0])
 
     def refine(self, exact: Problem, gain: np.ndarray, h: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Both in long double, mended by those of their residual."""
-        gain, h = gain.astype(np.longdouble), h.astype(np.longdouble)
+        """Both, mended in long double by those of their residual."""
+        gain = gain.astype(np.longdouble)
         more_gain, more = self.gain_and_bias((backup(exact, h) - h - gain).astype(float))
-        return gain + more_gain, h + more
+        h = h + more
+        for _ in range(2 if len(self.cuts) == 1 else 0):
+            h = h - self.long_run(h.astype(float))
+        return gain + more_gain, h
 
     def bias_bound(self, exact: Problem, gain: np.ndarray, h: np.ndarray, off: Any) -> float:
         """A residual of ε moves the bias by at most 4ε for each step to a cut, and its long-run mean should be 0."""

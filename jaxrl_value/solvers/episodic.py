@@ -28,6 +28,7 @@ from jaxrl_value.solvers.bellman import (
 )
 from jaxrl_value.solvers.choices import Uneven, states_of
 from jaxrl_value.solvers.discounted import by_values
+from jaxrl_value.solvers.equations import Band, factoring_cost
 from jaxrl_value.solvers.matrix import Matrix
 from jaxrl_value.solvers.policy_iteration import policy_iteration
 from jaxrl_value.solvers.ties import make_progress, normalize
@@ -112,17 +113,27 @@ class Episodic:
 
     def _settle(self, problem: Problem, v: np.ndarray, method: str, max_iterations: int) -> tuple[np.ndarray, int]:
         sweeps = 0
-        if method != "policy_iteration" and self.sweeps_help and (method != "auto" or len(v) > SMALL):
-            patience = 10_000 if has_choice(problem) else 2_000  # with one action, equations are solved only once
-            budget = min(max_iterations, patience) if method == "auto" else max_iterations
+        budget = min(max_iterations, self._patience) if method == "auto" else max_iterations
+        if method != "policy_iteration" and self.sweeps_help and budget:
             v, _, sweeps = by_values(problem, v, 0.0, budget)
             if sweeps < budget or budget == max_iterations:
                 return v, sweeps
             self.sweeps_help = False
-        policy = greedy(problem, v)[1]
+        policy = greedy(problem, v)[1] if v.any() else self.safe
         policy = np.where(self._ends_under(follow(problem, policy)), policy, self.safe)
         v, evaluations = policy_iteration(problem, v, policy, max_iterations - sweeps, self._refuse_endless)
         return v, sweeps + evaluations
+
+    @functools.cached_property
+    def _patience(self) -> int:
+        """The sweeps that cost as much as policy iteration may, if they are more than a few."""
+        if len(self.root) <= SMALL:
+            return 0
+        steps, evaluations = follow(self.problem, self.safe).steps.whole, 10 if has_choice(self.problem) else 2
+        cost = Band.of(steps).cost()
+        cost = cost if cost < 1000 * len(self.root) else min(cost, factoring_cost(steps))
+        sweeps = evaluations * cost / (self.problem.steps.size + 4 * self.problem.reward.size)
+        return int(min(sweeps, 10_000)) if cost > 600 * len(self.root) else 0
 
     @staticmethod
     def _ends_under(chain: Problem) -> np.ndarray:

@@ -9,6 +9,7 @@ from jaxrl_value.backend.sparse import CSR
 
 ALWAYS_FACTOR = 1000  # states up to which even dense LU factors are cheap
 MOST_BAND = 30_000_000  # numbers
+KRYLOV = 50  # steps before a restart
 FAR, MOST_HUBS = 64, 16
 
 Solver = Callable[[np.ndarray], np.ndarray]
@@ -99,16 +100,29 @@ def _factored(packed: np.ndarray, below: int, above: int) -> Solver:
     return np.zeros_like if singular else lambda b: lapack.dgbtrs(factors, below, above, b, pivots, trans=1)[0]
 
 
+def factoring_cost(steps: CSR) -> float:
+    """Roughly that of general sparse LU factors, from how narrow a band renumbering the states could make."""
+    from scipy.sparse import csgraph
+
+    links = steps.scipy()
+    links = (links + links.T).tocsr()
+    place = np.argsort(csgraph.reverse_cuthill_mckee(links, symmetric_mode=True))
+    (linked,) = np.nonzero(np.diff(links.indptr))
+    reach = np.maximum(place[linked] - np.minimum.reduceat(place[links.indices], links.indptr[linked]), 0)
+    return 500.0 * steps.width + np.square(reach, dtype=float).sum() / 10
+
+
 class Equations:
     """Makes a solver for one policy after another.
 
     A narrow band is factored as such. Otherwise, a model that mixes fast has dense LU factors but needs few Krylov
-    steps, and one that mixes slowly is the other way round. So a large one gets Krylov steps until they prove slow.
-    Where the equations are singular in float64, the solution is 0: the values stay, and their bound tells.
+    steps, and one that mixes slowly is the other way round. So a large one gets Krylov steps, until they once cost more
+    than factors would. Where the equations are singular in float64, the solution is 0: the values stay, and their
+    bound tells.
     """
 
     def __init__(self) -> None:
-        self.krylov = True
+        self.restarts: int | None = None
 
     def of(self, steps: CSR, gamma: float, band: Band | None = None) -> Solver:
         count, band = steps.width, band or Band.of(steps)
@@ -116,19 +130,23 @@ class Equations:
             return band.solver(gamma)
         from scipy import sparse
         from scipy.sparse import linalg
+        from threadpoolctl import threadpool_limits
 
         matrix = sparse.eye_array(count, format="csr") - gamma * steps.scipy()
         factors: list[Any] = []
+        if self.restarts is None:
+            affordable = factoring_cost(steps) / KRYLOV / (matrix.nnz + KRYLOV * count) if count > ALWAYS_FACTOR else 0
+            self.restarts = int(min(affordable, 50)) if affordable > 3 else 0
 
         def solve(b: np.ndarray) -> np.ndarray:
             if not (scale := abs(b).max()):
                 return b
-            if self.krylov and count > ALWAYS_FACTOR:
-                guess = np.cos(np.arange(count))  # from zero, a sparse b would break the steps down
-                x, _ = linalg.bicgstab(matrix, b / scale, guess, rtol=1e-10, maxiter=150)
-                self.krylov = abs(matrix @ x - b / scale).max() < 1e-3
-                if self.krylov:
+            if self.restarts:
+                with threadpool_limits(1):  # on a busy machine, the threads of short products wait for each other
+                    x = linalg.gcrotmk(matrix, b / scale, rtol=1e-7, maxiter=self.restarts, m=KRYLOV)[0]
+                if abs(matrix @ x - b / scale).max() < 1e-3:
                     return x * scale
+                self.restarts = 0
             try:
                 factors[:] = factors or [linalg.splu(matrix.tocsc())]
             except RuntimeError:

@@ -181,3 +181,16 @@ def test_only_whole_numbers_lose_their_decimals(read):
     assert read(header + "1.0,go,1.10,1,0\n1.10,go,1.0,1,0").state_names == ("1.0", "1.10")
     with pytest.raises(InputError, match=r"Line 4: is the state '1\.000' the same as '1'"):
         read(header + "1,go,1,1,0\n1.000,stay,1,1,0")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("s,a,next_state,p,r,done,Is allowed\na,x,a,1,1,0,1\na,y,a,1,9,0,0", "'Is allowed' would not count"),
+        ("s,a,next_state,p,r\n#a,y,a,1,5\na,x,a,1,1", "may be a state or a comment"),
+    ],
+)
+def test_rows_that_were_meant_to_be_left_out(tmp_path, text, message):
+    (path := tmp_path / "model.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        make_model(path)

@@ -103,3 +103,22 @@ def test_under_vmap():
 def test_questions_without_an_average(name, options, message):
     with pytest.raises(jv.InputError, match=message):
         jv.solve(make_model(name), **AVERAGE | options)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_numbering_of_states_changes_no_gain(seed):
+    """Most policies of this queue have wells that they leave only once in an astronomical time."""
+    rng, here = np.random.default_rng(seed), np.arange(700)
+    targets, reward = np.clip(here[:, None, None] + np.array([[1, -1, 0]] * 2), 0, 699), rng.random((700, 2))
+    chances, order = [[[0.3, 0.22, 0.48], [0.3, 0.38, 0.32]]], rng.permutation(700)
+    plain = jv.solve(jv.MDP.from_outcomes(targets, chances, reward), **AVERAGE)
+    mixed = jv.solve(jv.MDP.from_outcomes(order.argsort()[targets[order]], chances, reward[order]), **AVERAGE)
+    assert plain.converged and mixed.converged and abs(plain.gain - mixed.gain) < 2e-6
+
+
+def test_wells_too_deep_for_float64_give_a_wide_bound_and_no_absurd_gain():
+    here = np.arange(800)
+    up = np.where(here < 300, 0.3, 0.7)[:, None, None]
+    mdp = jv.MDP.from_outcomes(np.clip(here[:, None, None] + [1, -1], 0, 799), [0, 1] + up * [1, -1], here >= 300)
+    found = jv.solve(mdp, **AVERAGE)
+    assert 0 <= found.gain <= 1 and 1 - found.gain <= found.error_bound + 1e-30 and found.bias_bound == np.inf

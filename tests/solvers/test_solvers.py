@@ -230,3 +230,10 @@ def test_a_free_loop_that_rounding_lifts_while_another_state_settles():
         chances[0] = 0.004, 0.996
         mdp = MDP.from_outcomes(here, chances, ends * rng.random((5, 1, 1)), ends)
         assert solve_undiscounted(mdp).policy[1:].tolist() == [2] * 4
+
+
+def test_a_long_queue_without_discount_is_not_swept():
+    here = np.random.default_rng(0).permutation(3000)
+    targets = here.argsort()[np.clip(here[:, None, None] + np.array([[1, -1]] * 2), 0, 2999)]
+    found = solve(MDP.from_outcomes(targets, [[[0.6, 0.4], [0.25, 0.75]]], -1, here[targets] == 0), 1)
+    assert found.iterations < 10 and found.v[here == 1000] == pytest.approx(-2000)
