@@ -26,17 +26,22 @@ def rivals(family: str, states: int) -> dict[str, list[str]]:
     return methods | ({"mdpsolver": ["mpi"]} if states < 100_000 else {})
 
 
-def compare(family: str, states: int, args: argparse.Namespace) -> dict[str, Any]:
+def commands(family: str, states: int, peers: Path | None) -> tuple[dict[str, list[str]], list[str]]:
+    """Ours and one for each method of each peer, and the peers that have no virtualenv."""
     methods = rivals(family, states)
-    found, absent = line_up(tuple(methods), args.peers)
-    commands = {OURS: found.pop(OURS)}
-    commands |= {f"{name} {method}": [*command, method] for name, command in found.items() for method in methods[name]}
+    found, absent = line_up(tuple(methods), peers)
+    ours = {OURS: found.pop(OURS)}
+    return ours | {f"{name} {method}": [*found[name], method] for name in found for method in methods[name]}, absent
+
+
+def compare(family: str, states: int, args: argparse.Namespace) -> dict[str, Any]:
+    sides_commands, absent = commands(family, states, args.peers)
     settings = {"family": family, "states": states, "seed": args.seed, "gamma": args.gamma, "tol": args.tol}
     if family == "computed":
         settings |= {"gamma": 0.9, "tol": 1e-2}  # or mdpax would sweep for an hour
     repeats = 15 if states < 5_000 else 3 if states < 100_000 else 1
     workload = Workload("computed" if family == "computed" else "family", settings, (), repeats=repeats)
-    sides, errors = measure(workload, commands, args.out / "logs" / f"{family}-{states}")
+    sides, errors = measure(workload, sides_commands, args.out / "logs" / f"{family}-{states}")
     for name, side in sides.items():
         if side.get("value_gap", 0) > 10 * settings["tol"]:
             errors[name] = f"its values differ from ours by {side['value_gap']:.2g}"

@@ -1,5 +1,7 @@
 """The tuned forms, held against the plain ones."""
 
+import os
+import subprocess
 import sys
 
 import jax
@@ -133,3 +135,16 @@ def test_host_calls_do_without_the_experimental_callback(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax.experimental.buffer_callback", None)
     wanted = [jax.ShapeDtypeStruct((2,), np.float32)]
     assert jax.jit(lambda x: fill_on_host(lambda out, x: out[0].fill(x + 1), wanted, x))(2.0)[0].tolist() == [3, 3]
+
+
+def test_gymnax_loads_no_plotting_until_it_draws():
+    script = """
+import sys, jax, jaxrl_value as jv
+jv.make_env("CartPole-v1")
+assert not {"matplotlib", "seaborn", "pandas"} & set(sys.modules)
+import gymnax, matplotlib.pyplot
+env, params = gymnax.make("Catch-bsuite")
+figure, _ = env.render(env.reset(jax.random.key(0), params)[1], params)
+assert matplotlib.pyplot.get_fignums() == [figure.number]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"MPLBACKEND": "agg"})

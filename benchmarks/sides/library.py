@@ -1,5 +1,6 @@
 """Our side, through the public API."""
 
+import functools
 import tempfile
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ import jaxrl_value as jv
 from benchmarks.sides.exchange import report_values, save_model
 from benchmarks.sides.replay_loop import replay_trial
 from benchmarks.worker import Settings, Trial, serve
+from jaxrl_value.cli.main import app
 from jaxrl_value.mdp.catalog import make_model
 
 PACKAGES = ["jax", "flax", "optax", "gymnax", "gymnasium"]
@@ -22,6 +24,22 @@ UNJUDGED = {"eval_points": 1, "eval_episodes": 1}  # the other sides evaluate no
 def tabular(s: Settings) -> Trial:
     agent = jv.QLearning(**_fields(s, "epsilon"))
     return _training(s, agent, jv.make_env("FrozenLake-v1"), s.num_envs)
+
+
+def table(s: Settings) -> Trial:
+    env, fields = jv.make_env(s.env, **s.options, max_steps=s.max_steps), _fields(s, "epsilon")
+    if hasattr(env, "mdp"):
+        save_model(s, env.mdp)
+    if s.interface != "command":
+        return _training(s, jv.make_agent(s.agent, env, **fields), env, s.num_envs)
+
+    def command(steps: int) -> None:
+        """In this process, as the other sides' imports are not timed either."""
+        words = ["train", s.agent, s.env, f"--seeds={s.seeds}", f"--env-set=max_steps={s.max_steps}"]
+        words += [f"--set={name}={x}" for name, x in (fields | {"total_steps": steps}).items()]
+        app([*words, *(f"--env-set={name}={x}" for name, x in s.options.items())], standalone_mode=False)
+
+    return Trial(s.seeds * s.total_steps, lambda: command(s.total_steps), lambda _: {}, lambda: command(s.num_envs))
 
 
 def dqn(s: Settings) -> Trial:
@@ -122,10 +140,24 @@ def _lasting(agent: Any, steps: int) -> Any:
     return replace(agent, total_steps=steps)
 
 
+def _in_own_jit(s: Settings, agent: Any, env: Any) -> Trial:
+    """As the manual has a user write it: `init` and `train_step` under `vmap`."""
+
+    def one(key: jax.Array) -> Any:
+        state, metrics = jv.train_step(agent, env, jv.init(agent, env, key), s.total_steps // s.num_envs)
+        return agent.policy(state.agent), metrics
+
+    keys = jax.random.split(jax.random.key(0), s.seeds) if s.seeds > 1 else jax.random.key(0)
+    compiled = functools.cache(lambda: jax.jit(jax.vmap(one) if s.seeds > 1 else one).lower(keys).compile())
+    return Trial(s.seeds * s.total_steps, lambda: jax.block_until_ready(compiled()(keys)), lambda _: {}, compiled)
+
+
 def _training(s: Settings, agent: Any, env: Any, warm_up_steps: int) -> Trial:
     """A run's length is not compiled in, so a short one serves as the warm-up."""
     seeds = [getattr(s, "first_seed", 0) + i for i in range(s.seeds)]
     record = getattr(s, "record", False)
+    if getattr(s, "interface", None) == "jit":
+        return _in_own_jit(s, agent, env)
 
     def train(agent: Any) -> Any:
         out = tempfile.mkdtemp(dir=s.scratch) if record else None  # a used folder would resume, not train
@@ -144,6 +176,7 @@ if __name__ == "__main__":
     serve(
         PACKAGES,
         tabular=tabular,
+        table=table,
         dqn=dqn,
         pqn=pqn,
         pqn_rnn=pqn_rnn,

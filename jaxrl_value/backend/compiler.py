@@ -16,6 +16,7 @@ _ON_CPU = (("xla_cpu_prefer_vector_width", 512), ("xla_cpu_copy_insertion_use_re
 _ONE_CORE = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
 # A large network spreads over the cores best when XLA leaves only the matrix products to its kernel library.
 _ALL_CORES = (("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),)
+_QUICKLY = (("xla_backend_optimization_level", 1), ("xla_cpu_use_fusion_emitters", False))
 # Every kernel joins a CUDA graph, in which those that do not depend on each other run side by side.
 _ON_GPU = (("xla_gpu_graph_min_graph_size", 1), ("xla_gpu_command_buffer_scheduling_mode", "CONCURRENT"))
 
@@ -23,6 +24,11 @@ _ON_GPU = (("xla_gpu_graph_min_graph_size", 1), ("xla_gpu_command_buffer_schedul
 def options_for(platform: str, one_core: bool) -> Options:
     known = {"cpu": _ON_CPU + (_ONE_CORE if one_core else _ALL_CORES), "gpu": _ON_GPU}
     return () if is_plain() else known.get(platform, ())
+
+
+def for_one_call(options: Options) -> Options:
+    """Those of a program that runs only briefly, and so is better compiled quickly than well."""
+    return options + _QUICKLY if options[: len(_ON_CPU)] == _ON_CPU else options
 
 
 def compile_with(lowered: jax.stages.Lowered, options: Options) -> jax.stages.Compiled:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxrl_value.backend.compiler import Options, compile_with, options_for
+from jaxrl_value.backend.compiler import Options, compile_with, for_one_call, options_for
 from jaxrl_value.backend.devices import Mode
 from jaxrl_value.backend.trees import PyTree, is_key, shapes
 
@@ -91,6 +91,7 @@ class Layout:
         static: Any = (),
         donate: bool = False,
         in_turn: bool = False,
+        brief: bool = False,
     ) -> concurrent.futures.Future[jax.stages.Compiled]:
         """`function(setting, own, *common, *static)` for a whole group, as a function of `(numbers, own, *common)`.
 
@@ -98,7 +99,7 @@ class Layout:
         them, and XLA shards the work as they are sharded. (`shard_map` would spare the devices from agreeing on each
         condition, but JAX 0.11.2 crashes compiling it over a DQN's state.) A lone run gets a program without `vmap`.
         With `in_turn`, one CPU takes the runs one by one: batched LAPACK calls that run side by side there, as
-        those of orthogonal initializers do, can deadlock.
+        those of orthogonal initializers do, can deadlock. A `brief` program is optimized less.
         """
 
         def whole(numbers: Numbers, own: PyTree, *common: Any) -> PyTree:
@@ -118,7 +119,9 @@ class Layout:
             if (job := COMPILED.pop(key, None)) is None or (job.done() and job.exception()):
                 program = jax.jit(whole, donate_argnums=(1,) * donate, out_shardings=self.sharding(True))
                 pool = concurrent.futures.ThreadPoolExecutor(1)
-                job = pool.submit(compile_with, program.lower(*arguments), self.options)
+                job = pool.submit(
+                    compile_with, program.lower(*arguments), for_one_call(self.options) if brief else self.options
+                )
                 pool.shutdown(wait=False)
             COMPILED[key] = job
             if len(COMPILED) > _KEPT:

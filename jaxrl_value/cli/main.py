@@ -1,5 +1,7 @@
 """The `jaxrl-value` command. Modules here import JAX only inside a command, so that --help is quick."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -56,6 +58,8 @@ def _configure() -> None:
 
 def main() -> None:
     _configure()
+    gc.set_threshold(100_000, 50, 100)  # importing and tracing make millions of small objects that last
+    atexit.register(gc.freeze)  # the system frees them sooner than a last collection would
     try:
         app()
     except (InputError, OSError, MemoryError) as error:

@@ -14,14 +14,13 @@ from jaxrl_value.backend.trees import PyTree
 from jaxrl_value.envs.functions import FunctionEnv, is_index
 from jaxrl_value.envs.gymnax_dynamics import AlwaysTerminal, dynamics_of, limit_field
 from jaxrl_value.envs.gymnax_tasks import DERIVED, FINITE_HORIZON
+from jaxrl_value.envs.late_plots import import_gymnax
 from jaxrl_value.errors import InputError, NoEffect, check_flags, check_number, unknown
 from jaxrl_value.parts.spaces import action_space, is_traced
 
 
 def names() -> list[str]:
-    import gymnax  # late: this starts the JAX backend and loads pyplot
-
-    return gymnax.registered_envs
+    return import_gymnax().registered_envs
 
 
 def discrete_names() -> list[str]:
@@ -92,9 +91,7 @@ def _derive(env: Any, params: PyTree, settled: dict[str, Any]) -> tuple[PyTree, 
 @functools.cache
 def _make(name: str, options: tuple[tuple[str, Any], ...]) -> Any:
     """One object for each id and options, so that making it again compiles nothing."""
-    import gymnax
-
-    return gymnax.make(name, **dict(options))[0]
+    return import_gymnax().make(name, **dict(options))[0]
 
 
 def from_id(name: str, max_steps: int | None, **options: Any) -> FunctionEnv:

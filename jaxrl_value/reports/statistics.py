@@ -20,16 +20,11 @@ def _interval(statistic: Any, samples: Sequence[np.ndarray]) -> tuple[float, flo
     value = float(statistic(*samples, axis=-1))
     if min(map(len, samples)) < 2 or np.isnan(value):
         return value, np.nan, np.nan
-    from scipy.stats import bootstrap
-
-    options = {
-        "n_resamples": RESAMPLES,
-        "batch": max(2**20 // sum(map(len, samples)), 1),
-        "method": "percentile",
-        "vectorized": True,
-        "rng": 0,
-    }
-    low, high = bootstrap(samples, statistic, **options).confidence_interval
+    rng, batch, found = np.random.default_rng(0), max(2**20 // sum(map(len, samples)), 1), []
+    for done in range(0, RESAMPLES, batch):  # as SciPy's bootstrap draws them, which takes a second to import
+        drawn = (x[rng.integers(len(x), size=(min(batch, RESAMPLES - done), len(x)))] for x in samples)
+        found.append(statistic(*drawn, axis=-1))
+    low, high = np.percentile(np.concatenate(found), [2.5, 97.5])
     return value, float(low), float(high)
 
 

@@ -85,8 +85,8 @@ class Program:
         stretches = np.zeros(LOG_POINTS, np.int32), np.int32(0)
         jobs = (  # each compiles while the next is traced
             layout.compiled(_advance, numbers, placed, *stretches, static=(() if others else counts,), donate=True),
-            layout.compiled(_start, numbers, seeds, in_turn=has_own_parts(settings[0].agent)),
-            layout.compiled(_finish, numbers, placed),
+            layout.compiled(_start, numbers, seeds, in_turn=has_own_parts(settings[0].agent), brief=True),
+            layout.compiled(_finish, numbers, placed, brief=True),
         )
         self._advance, self._start, self._finish = (job.result() for job in jobs)
         self.scratch_bytes = scratch_bytes(self._advance)
@@ -98,7 +98,7 @@ class Program:
         rows = self.layout.place(jax.tree.map(lambda *each: np.stack(each), *inheritances))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers")  # those of the weights that are replaced
-            return self.layout.run(_inherit, numbers, (state, rows), donate=True)
+            return self.layout.run(_inherit, numbers, (state, rows), donate=True, brief=True)
 
     def finish(self, numbers: Numbers, state: core.TrainState, runs: int) -> tuple[PyTree, np.ndarray]:
         """Each run's policy, and whether it diverged."""
