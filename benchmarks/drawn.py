@@ -91,7 +91,8 @@ def report(results: list[dict[str, Any]], seed: int) -> str:
         fastest, ratio = solvers.ratio(result, "median_seconds")
         ratios.append(ratio)
         rows.append([result["title"], f"{result['sides'][OURS]['median_seconds']:.3g} s", fastest, f"{ratio:.2f}×"])
-    summary = f"Seed {seed}, {len(rows)} cases: geometric mean {statistics.geometric_mean(ratios):.2f}×, worst {min(ratios):.2f}×"
+    mean = statistics.geometric_mean(ratios)
+    summary = f"Seed {seed}, {len(rows)} cases: geometric mean {mean:.2f}×, worst {min(ratios):.2f}×"
     return f"{markdown(['Case', 'Ours', 'Fastest other', 'Ratio'], rows)}\n\n{summary}\n"
 
 

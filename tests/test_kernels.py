@@ -44,11 +44,11 @@ def test_both_forms_agree(agent, source, options, runs, monkeypatch):
 
 
 def test_what_one_kernel_cannot_hold_is_left_to_xla():
-    def step(key, state, action, params):
+    def step(key, state, action):
         state = jnp.sort(state.at[action].add(1) % 3)
         return state[0], state, state[1], False
 
-    reset = lambda key, params: (jnp.int32(0), jnp.zeros(2, jnp.int32))  # noqa: E731
+    reset = lambda key: (jnp.int32(0), jnp.zeros(2, jnp.int32))  # noqa: E731
     state, marked = trained(jv.QLearning(num_envs=2), jv.make_env((reset, step), num_actions=2, num_states=3), 0)
     assert not marked and np.asarray(state.agent.q).any()
 

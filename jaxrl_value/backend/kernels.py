@@ -18,6 +18,7 @@ from jaxrl_value.backend.control_flow import when
 from jaxrl_value.backend.devices import as_one_kernel, tuned_for_cpu
 from jaxrl_value.backend.trees import PyTree, is_key
 
+_UNASKED = (0, 12)  # from this JAX on, XLA compiles such loops whole by itself
 _OPERATIONS = """
     abs add and argmax argmin atan2 bitcast_convert_type broadcast_in_dim ceil clamp closed_call concatenate cond
     convert_element_type copy cos cumsum custom_jvp_call custom_vmap_call div dynamic_slice dynamic_update_slice eq
@@ -33,7 +34,7 @@ _KNOWN = frozenset((_OPERATIONS + _TYPES).split())
 
 def in_one_kernel(function: Callable[..., PyTree], *arguments: PyTree, most_runs: int) -> PyTree:
     """`function(*arguments)`, also under `vmap` for up to `most_runs`. Gradients are those of the plain form."""
-    if most_runs < 1 or not tuned_for_cpu():
+    if most_runs < 1 or not tuned_for_cpu() or jax.__version_info__ >= _UNASKED:
         return function(*arguments)
     leaves, structure = jax.tree.flatten(arguments)
 
@@ -77,7 +78,10 @@ def _can_be_one_kernel(program: Any) -> bool:
 
 
 def _marked(program: ClosedJaxpr, leaves: tuple[Any, ...]) -> list[jax.Array]:
-    """XLA also ends the process if the call has an argument that it does not read, so a result reads them all."""
+    """XLA also ends the process if the call has an argument that it does not read.
+
+    So one result reads them all, and a barrier keeps XLA from putting a constant in the place of any.
+    """
     from jax.experimental.xla_metadata import set_xla_metadata
 
     def kernel(filled: list[Any]) -> tuple[list[jax.Array], jax.Array]:
@@ -85,7 +89,7 @@ def _marked(program: ClosedJaxpr, leaves: tuple[Any, ...]) -> list[jax.Array]:
         given = (jnp.zeros_like(old) if x is None else x for x, old in zip(filled, leaves, strict=True))
         return jaxpr_as_fun(program)(*given), sum(x.astype(np.float32) for x in firsts)
 
-    found, reads = jax.jit(kernel)([x if np.size(x) else None for x in leaves])
+    found, reads = jax.jit(kernel)(jax.lax.optimization_barrier([x if np.size(x) else None for x in leaves]))
     return jax.lax.optimization_barrier(
         (found, set_xla_metadata(reads, xla_cpu_small_call="true", inlineable="false"))
     )[0]
