@@ -25,6 +25,7 @@ from jaxrl_value.mdp.checks import sealed
 from jaxrl_value.mdp.computed import Computed
 from jaxrl_value.mdp.model import MDP
 from jaxrl_value.parts.images import channel_axes
+from jaxrl_value.parts.plain_data import copied
 from jaxrl_value.parts.spaces import Discrete, few_enough
 
 HOST_PREFIX = "gymnasium:"
@@ -67,6 +68,11 @@ def make_env(source: Any, /, **options: Any) -> Env:
     """
     if isinstance(source, Env):
         return with_options(source, **options) if options else source
+    return _made(source, copied(options))
+
+
+def _made(source: Any, options: dict[str, Any]) -> Env:
+    """`options` are the library's own copy, which the variants of an environment share."""
     source = os.fspath(source) if isinstance(source, os.PathLike) else source
     own = dict(options)
     max_steps, terminal_limit, channel_axis, bins, bounds, frames = (own.pop(name, None) for name in COMMON_OPTIONS)
@@ -123,7 +129,7 @@ def variants(env: Env, changes: Sequence[dict[str, Any]]) -> list[Env]:
 def leniently(source: Any, options: dict[str, Any]) -> tuple[Env, dict[str, NoEffect]]:
     """The environment without the options that would have no effect, and why each of those would not."""
     try:
-        return make_env(source, **options), {}
+        return _made(source, options), {}
     except NoEffect as error:
         if error.option not in options:
             raise
@@ -136,7 +142,7 @@ def recipe(env: Env, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     if env.origin is None:
         raise InputError("Only an environment from make_env can be made again with other options.")
     merged = env.origin.options
-    for name, value in options.items():
+    for name, value in copied(options).items():
         merged = _with_entry(merged, name, value) if "." in name else merged | {name: value}
     return env.origin.source, merged
 
@@ -150,6 +156,17 @@ def _with_entry(options: Any, path: str, value: Any) -> dict[str, Any]:
 
 def is_model_file(source: Any) -> bool:
     return isinstance(source, str) and Path(source).suffix.lower() in FILE_TYPES
+
+
+def own_entry(name: str) -> tuple[Any, dict[str, Any]] | None:
+    """What makes the environments of a Gymnasium id, and its keywords, unless that is Gymnasium's own or Atari's."""
+    import gymnasium
+
+    spec = gymnasium.registry.get(name)
+    if spec is None or str(spec.entry_point).startswith(("gymnasium.", "ale_py.")):
+        return None
+    made = spec.entry_point
+    return gymnasium.envs.registration.load_env_creator(made) if isinstance(made, str) else made, spec.kwargs
 
 
 def _model(source: Any, options: dict[str, Any]) -> MDP | None:

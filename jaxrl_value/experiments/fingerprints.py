@@ -82,16 +82,19 @@ def _program(program: Any, inputs: list[str] | None = None) -> Iterator[Any]:
                 if _is_program(part):
                     yield from _program(part)
                 elif name == "callback":  # Python that runs outside the program
-                    yield from _source(part, set(), _DEPTH)
+                    yield from _source(part, set(), _DEPTH) if equation.outvars else ()  # a log changes no result
                 elif name != "name" and (isinstance(part, np.ndarray) or " at 0x" not in repr(part)):
                     yield from (name, part if isinstance(part, np.ndarray) else repr(part))
         names |= {var: (i, j) for j, var in enumerate(equation.outvars)}
     yield from operands(jaxpr.outvars)
 
 
-def source(value: Any) -> str:
-    """A digest of the Python code and data that `value` holds or names. A library's code counts by its name."""
-    return digest(map(_watched, _source(value, set(), _DEPTH)))
+def source(value: Any, exact: bool = False) -> str:
+    """A digest of the Python code and data that `value` holds or names. A library's code counts by its name.
+
+    In the digests that folders hold, a global also counts if an attribute has its name. With `exact` it does not.
+    """
+    return digest(map(_watched, _source(value, set(), _DEPTH, exact)))
 
 
 def _watched(token: Any) -> Any:
@@ -107,10 +110,10 @@ def _watched(token: Any) -> Any:
     return content
 
 
-def _source(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
+def _source(value: Any, seen: set[int], depth: int, exact: bool = False) -> Iterator[Any]:
     def each(parts: Iterable[Any]) -> Iterator[Any]:
         for part in parts:
-            yield from _source(part, seen, depth - 1)
+            yield from _source(part, seen, depth - 1, exact)
 
     if value is None or isinstance(value, bool | int | float | str | bytes | np.generic | np.ndarray | jax.Array):
         yield value if not isinstance(value, jax.core.Tracer) else "traced"
@@ -132,7 +135,7 @@ def _source(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
         elif isinstance(value, types.MethodType):
             yield from each((value.__func__, value.__self__))
         elif isinstance(value, types.FunctionType):
-            yield from _function(value, each)
+            yield from _function(value, each, exact)
         elif isinstance(value, type) and is_own(value):
             yield from each(_members(value))
         elif isinstance(value, type | types.ModuleType | logging.Logger | io.IOBase):
@@ -167,20 +170,23 @@ def _is_generated(method: types.FunctionType) -> bool:
     return not is_own(method) or (method.__name__.startswith("__") and "__create_fn__" in method.__code__.co_qualname)
 
 
-def _function(function: types.FunctionType, each: Callable[[Iterable[Any]], Iterator[Any]]) -> Iterator[Any]:
+def _function(
+    function: types.FunctionType, each: Callable[[Iterable[Any]], Iterator[Any]], exact: bool
+) -> Iterator[Any]:
     cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
     if not is_own(function):
         yield function.__qualname__
         yield from each(cells)
         return
-    named = []
+    named, read = [], []
     for instruction in _instructions(function.__code__):
         if instruction.opname.startswith(_READS + _CONSTANTS):
             yield from instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
             named += [instruction.argval] * instruction.opname.startswith(_READS[:4])
+            read += [instruction.argval] * instruction.opname.startswith(_READS[: 2 if exact else 4])
         elif instruction.opname.startswith(_OPERATORS):
             yield instruction.argrepr.removeprefix("bool(").removesuffix(")") or instruction.opname
-    used = [function.__globals__[name] for name in dict.fromkeys(named) if name in function.__globals__]
+    used = [function.__globals__[name] for name in dict.fromkeys(read) if name in function.__globals__]
     modules = [vars(x) for x in used if isinstance(x, types.ModuleType) and is_own(x)]
     used += [names[name] for names in modules for name in dict.fromkeys(named) if name in names]
     yield from each((function.__defaults__, function.__kwdefaults__, *cells, *used))

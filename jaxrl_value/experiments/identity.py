@@ -24,10 +24,12 @@ from jaxrl_value.envs.base import Env
 from jaxrl_value.envs.binned import BinnedEnv
 from jaxrl_value.envs.functions import FunctionEnv
 from jaxrl_value.envs.host import HostEnv
+from jaxrl_value.envs.registry import own_entry
 from jaxrl_value.experiments import fingerprints, probes
 from jaxrl_value.mdp.model import MDP
 from jaxrl_value.parts.archive import encode, is_listed
 from jaxrl_value.parts.node import fields_of
+from jaxrl_value.parts.plain_data import is_plain
 from jaxrl_value.parts.transition import Spec
 
 Identity = dict[str, Any]
@@ -46,6 +48,15 @@ def is_own_jax(env: Env) -> bool:
     """Whether this is a JAX environment that is no finite model, and that no id alone describes."""
     by_id = env.origin and isinstance(env.origin.source, str) and getattr(env.unwrapped, "mask", None) is None
     return not (env.on_host or by_id or env.model)
+
+
+def is_own_env(env: Env) -> bool:
+    """Whether a user's own code or objects take part in it."""
+    if not env.on_host:
+        return is_own_jax(env)
+    if env.origin is None or not isinstance(name := env.origin.source, str):
+        return True
+    return bool(own_entry(name.rpartition(":")[2])) or not is_plain(env.origin.options)
 
 
 def of_agent(agent: Agent, spec: Spec, code: Identity | None) -> Identity:
@@ -94,7 +105,7 @@ def of_model(mdp: MDP) -> str:
 
 def agent_code(agent: Agent, spec: Spec) -> Identity | None:
     """What an agent with parts of a user's own computes, whatever its numbers; None if all are built in."""
-    if not (own := list(_own_parts(agent))):
+    if not has_own_parts(agent):
         return None
 
     def life(agent: Agent) -> Any:
@@ -104,7 +115,17 @@ def agent_code(agent: Agent, spec: Spec) -> Identity | None:
         policy = agent.policy(state)
         return state, info, agent.report(state), policy.recur(policy.initial_carry(agent.num_envs), step.obs)
 
-    return _evidence([_without_numbers(part) for part in own], life, as_traced(agent))
+    return _evidence(_own_code(agent), life, as_traced(agent))
+
+
+def agent_source(agent: Agent) -> str:
+    """The "source" of `agent_code`, which needs no tracing."""
+    return fingerprints.source(_own_code(agent))
+
+
+def traces(*codes: Identity | None) -> str:
+    """What `Env.traces` is for a setting with this code."""
+    return "".join(code["trace"] for code in codes if code)
 
 
 def env_code(env: Env) -> Identity | None:
@@ -245,6 +266,10 @@ def _own_parts(value: Any) -> Iterator[Any]:
     elif dataclasses.is_dataclass(value) or isinstance(value, list | tuple):
         for inner in value if isinstance(value, list | tuple) else fields_of(value).values():
             yield from _own_parts(inner)
+
+
+def _own_code(agent: Agent) -> list[Any]:
+    return [_without_numbers(part) for part in _own_parts(agent)]
 
 
 def _without_numbers(part: Any) -> Any:

@@ -25,6 +25,7 @@ from jaxrl_value.experiments.labels import label
 from jaxrl_value.loop.core import check_pair
 from jaxrl_value.networks.policies import Policy
 from jaxrl_value.parts.archive import FORMAT, encode
+from jaxrl_value.parts.plain_data import copied
 
 MOST_RUNS = 100_000
 LOG_POINTS = 50
@@ -100,6 +101,11 @@ class Setting:
         return (
             own | self.evaluation.identity | (self.start.identity if self.start else {"start_from": {"default": None}})
         )
+
+    @functools.cached_property
+    def has_own_code(self) -> bool:
+        """Then its scores and its identity cannot wait until they are asked for."""
+        return self.agent_code is not None or identity.is_own_env(self.env)
 
     @functools.cached_property
     def traced(self) -> tuple[Agent, Env]:
@@ -182,7 +188,7 @@ class Sweep:
         stamped: dict[Any, Env] = {}
         settings = []
         for values, key in zip(points, keys, strict=True):
-            agent, env = agent_in(self.agent, values), envs[key]
+            agent, env = copied(agent_in(self.agent, values)), envs[key]
             agent.check(env.spec)
             has_code = identity.has_own_parts(agent) or identity.is_own_jax(env)
             program = _signature(_traced(agent, env)) if has_code else None
@@ -190,7 +196,7 @@ class Sweep:
                 codes[program] = identity.agent_code(agent, env.spec), identity.env_code(env)
             if key not in env_identities:
                 env_identities[key] = functools.cache(functools.partial(identity.of_env, env, codes[program][1]))
-            traces = "".join(code["trace"] for code in codes[program] if code)
+            traces = identity.traces(*codes[program])
             if (key, traces) not in stamped:
                 stamped[key, traces] = env.replace(
                     traces=traces, spec=dataclasses.replace(env.spec, warm_start=bool(self.start))

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -126,6 +127,27 @@ class _Source:
     rows: list[int]
     unfinished: list[int]  # seeds
 
+    @functools.cached_property
+    def by_seed(self) -> dict[int, int]:
+        return {self.runs.keys[run][1]: run for run in self.rows}
+
+    def conflicts(self, other: "_Source") -> list[int]:
+        """The seeds that both have, and whose runs went differently."""
+        return [seed for seed in self.by_seed if seed in other.by_seed and not self._repeats(other, seed)]
+
+    def _repeats(self, other: "_Source", seed: int) -> bool:
+        sides = [(side, side.by_seed[seed]) for side in (self, other)]
+        curves = [side.runs.metrics["episode_return"][run] for side, run in sides]
+        scores = [side.scores["score"][run] for side, run in sides]
+        counts = [side.scores["episodes"][run] if "episodes" in side.scores else np.nan for side, run in sides]
+        points = min(map(len, curves))
+        is_comparable = _close(*counts) and not np.isnan(scores).any()
+        return _close(*(curve[:points] for curve in curves)) and (not is_comparable or _close(*scores))
+
+
+def _close(first: Any, second: Any) -> bool:
+    return bool(np.allclose(first, second, rtol=1e-5, atol=0, equal_nan=True))
+
 
 @dataclasses.dataclass(eq=False)
 class _Kind:
@@ -191,13 +213,19 @@ def _kinds(sources: Sequence[_Source], of_env: bool) -> list[_Kind]:
     for source in sources:
         own = identity.part(source.identity, of_env)
         peers = buckets.setdefault(identity.bucket(own), [])
-        if (kind := next((peer for peer in peers if not identity.difference(peer.identity, own)), None)) is None:
+        same = (peer for peer in peers if not identity.difference(peer.identity, own))
+        if (kind := next((peer for peer in same if of_env or not _is_disproved(peer, source)), None)) is None:
             kind = _Kind(source.runs.catalogue.env_name if of_env else source.runs.catalogue.agent_name, {}, own, [])
             peers.append(kind)
             kinds.append(kind)
         kind.labels |= {name: x for name, x in source.labels.items() if name.startswith(ENV_PREFIX) == of_env}
         kind.sources.append(source)
     return kinds
+
+
+def _is_disproved(kind: _Kind, source: _Source) -> bool:
+    """A probe can miss a difference between two environments, which the runs of one seed then show."""
+    return "env.probe" in source.identity and any(map(source.conflicts, kind.sources))
 
 
 def _show(kinds: list[_Kind], fields: Iterable[str]) -> None:
@@ -230,11 +258,22 @@ def _number_alike(kinds: list[_Kind]) -> None:
         kind.name += f" ({seen[key]})" * (seen[key] > 1)
 
 
+def _warn_of_conflicts(agent: str, env: str, sources: list[_Source]) -> None:
+    if seeds := sorted({seed for a, b in itertools.combinations(sources, 2) for seed in a.conflicts(b)}):
+        warnings.warn(
+            f"{agent} on {env} was trained more than once in one setting with the seeds {seeds!s:.80}, and ended "
+            "differently, as rounding can make it. Only the first run of each seed counts; to keep all, give the "
+            "agents different names.",
+            stacklevel=2,
+        )
+
+
 def _pooled(agent: str, env: str, setting: Values, sources: list[_Source]) -> Cell:
     first: dict[int, tuple[_Source, int]] = {}
     for source in sources:
-        for run in source.rows:
-            first.setdefault(source.runs.keys[run][1], (source, run))
+        for seed, run in source.by_seed.items():
+            first.setdefault(seed, (source, run))
+    _warn_of_conflicts(agent, env, sources)
     taken = [
         (source, [run for _, run in pairs]) for source, pairs in _grouped(first.values(), lambda pair: pair[0]).items()
     ]

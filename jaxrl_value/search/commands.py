@@ -16,7 +16,7 @@ from jaxrl_value.agents.fields import all_fields
 from jaxrl_value.agents.optimizers import OPTIMIZERS
 from jaxrl_value.agents.recipes import _BUILT_IN, RECIPES, agent_names, make_agent, recipe_of
 from jaxrl_value.envs.base import Env
-from jaxrl_value.envs.registry import HOST_PREFIX, is_model_file
+from jaxrl_value.envs.registry import HOST_PREFIX, is_model_file, own_entry
 from jaxrl_value.errors import InputError
 from jaxrl_value.experiments.labels import label
 from jaxrl_value.experiments.plan import Sweep
@@ -113,12 +113,9 @@ def _modules(agent: Agent) -> list[str]:
 
 
 def _source(env: Env, imported: bool) -> str:
-    import gymnasium
-
     if not (env.origin and isinstance(source := env.origin.source, str)):
         raise InputError("This environment has no id.")
-    spec = gymnasium.registry.get(source.removeprefix(HOST_PREFIX)) if env.on_host else None
-    if spec and not imported and not str(spec.entry_point).startswith(("gymnasium.", "ale_py.")):
+    if env.on_host and not imported and own_entry(source.removeprefix(HOST_PREFIX)):
         raise InputError("This id is registered by a user's code.")
     return f"./{source}" if is_model_file(source) and source.startswith("-") else source
 

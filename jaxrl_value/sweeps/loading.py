@@ -100,7 +100,9 @@ class Stored:
                         f"The grid's {name} is your own, and files hold no code. Pass jv.load(..., grid=)."
                     )
             agent = self._agent_at(values) if isinstance(self._agent, Agent) else Agent()
-            env = self._sweep.env_at(values)
+            env, known = self._sweep.env_at(values), self._ledger.identity_of(number) or {}
+            if traces := identity.traces(known.get("agent.code"), known.get("env.code")):
+                env = env.replace(traces=traces)
             self._settings[number] = Setting(values, agent, env, Evaluation(), None, None, dict)
         return self._settings[number]
 

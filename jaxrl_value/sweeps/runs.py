@@ -12,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_value.envs.base import Env
-from jaxrl_value.errors import check_count
-from jaxrl_value.experiments.identity import Identity
+from jaxrl_value.errors import InputError, check_count
+from jaxrl_value.experiments import changes
+from jaxrl_value.experiments.identity import Identity, has_own_parts, is_own_env, traces
 from jaxrl_value.experiments.labels import label
 from jaxrl_value.experiments.plan import Setting, Sweep
 from jaxrl_value.networks.policies import Policy
+from jaxrl_value.parts.plain_data import copied
 from jaxrl_value.reports.cells import Catalogue
 from jaxrl_value.reports.tables import Tables
 from jaxrl_value.storage.results import GREEDY, Result
@@ -90,7 +92,9 @@ class Runs:
         keys: list[tuple[int, int]],
         results: list[Result],
         unfinished: Sequence[tuple[int, int]] = (),
+        sources: changes.Sources | None = None,
     ) -> None:
+        self._sources = sources or {}
         self.catalogue, self.keys, self.unfinished = catalogue, keys, list(unfinished)
         self.agent_name, self.env_name, self.settings = catalogue.agent_name, catalogue.env_name, catalogue.values
         self.seeds = list(dict.fromkeys(seed for _, seed in keys))
@@ -98,20 +102,24 @@ class Runs:
         self._places = {run: (result, i) for result in results for i, run in enumerate(result.runs.tolist())}
 
     @classmethod
-    def of(cls, sweep: Sweep, results: list[Result]) -> "Runs":
+    def of(
+        cls, sweep: Sweep, results: list[Result], identities: dict[int, Identity], sources: changes.Sources
+    ) -> "Runs":
+        """The last two are from `changes.settle`."""
         settings, origin = sweep.settings, sweep.env.origin
         catalogue = Catalogue(
             str(sweep.agent.name or type(sweep.agent).__name__),
             sweep.env.name,
             {name: label(x) for name, x in (origin.options if origin else {}).items()},
-            sweep.points,
+            copied(sweep.points),
             [setting.labels for setting in settings],
             sweep.evaluation.keep,
             bool(sweep.start),
             settings.__getitem__,
-            lambda number: settings[number].identity,
+            lambda number: identities.get(number) or settings[number].identity,
         )
-        return cls(catalogue, [(number, seed) for number in range(len(settings)) for seed in sweep.seeds], results)
+        keys = [(number, seed) for number in range(len(settings)) for seed in sweep.seeds]
+        return cls(catalogue, keys, results, sources=sources)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -153,7 +161,8 @@ class Runs:
         return self.catalogue.identity(setting)
 
     def env(self, run: int = 0) -> Env:
-        """The environment of a run."""
+        """The environment of a run. One of your own is refused if it has changed since the training."""
+        self._check_envs([run])
         return self.catalogue.setting(self.keys[run][0]).env
 
     @functools.cached_property
@@ -179,13 +188,14 @@ class Runs:
         """Undiscounted greedy returns, [runs, episodes]. Another `seed` plays other episodes."""
         check_count("episodes", episodes, high=2**24)
         check_count("seed", seed, 0)
-
+        self._check_unchanged(self._results)
         return self._in_order([scoring.play(r.policy, *self._members(r), episodes, seed) for r in self._results])
 
     def q_values(self, obs: Any) -> np.ndarray:
         """Action values [runs, batch, actions] for observations [batch, ...]."""
         obs = list(obs) if isinstance(obs, range) else obs
-        return self._in_order([np.asarray(scoring.q_values(r.policy, r.policy.read(obs)[0])) for r in self._results])
+        values = (scoring.q_values(r.policy, r.policy.read(obs)[0], self._checked_traces(r)) for r in self._results)
+        return self._in_order(list(map(np.asarray, values)))
 
     def against_exact(self) -> dict[str, np.ndarray]:
         """How each run on a finite environment compares with the exact solution.
@@ -195,6 +205,7 @@ class Runs:
         q_error: The largest |Q − Q*| over the legal actions of the states that an episode can reach.
         overestimation: The mean of maxₐ Q − V* over those states.
         """
+        self._check_unchanged(self._results)
         return self._by_name([scoring.against_exact(r.policy, self._members(r)[0]) for r in self._results])
 
     @functools.cached_property
@@ -203,6 +214,7 @@ class Runs:
 
         In a small finite environment the score is exact, and the entries of `against_exact` come with it.
         """
+        self._check_unchanged([result for result in self._results if not result.scores])
         size = max(len(result.runs) for result in self._results)
         return self._by_name([r.scores or scoring.scores(r.policy, *self._members(r), size) for r in self._results])
 
@@ -231,6 +243,29 @@ class Runs:
     def labels(self) -> list[dict[str, Any]]:
         """`settings`, with components written as text."""
         return self.catalogue.labels
+
+    def _check_unchanged(self, results: list[Result]) -> None:
+        self._check_envs([run for result in results for run in result.runs.tolist()])
+        for result in results:
+            self._checked_traces(result)
+
+    def _check_envs(self, runs: list[int]) -> None:
+        settings = {number: self.catalogue.setting(number) for number in {self.keys[run][0] for run in runs}}
+        own = ((setting, self.identity(number)) for number, setting in settings.items() if is_own_env(setting.env))
+        changes.check_envs(own, self._sources)
+
+    def _checked_traces(self, result: Result) -> str:
+        """A digest of the user's code in a group's policies, which must be as it was."""
+        if not has_own_parts(result.policy):
+            return ""
+        then = self.identity(number := self.keys[result.runs[0]][0])
+        try:
+            setting = self.catalogue.setting(number)
+        except InputError:  # loaded without the environment, which a tracing needs
+            pass
+        else:
+            changes.check_agent(setting, then)
+        return traces(then.get("agent.code"))
 
     def _members(self, result: Result) -> tuple[list[Setting], list[int]]:
         keys = [self.keys[run] for run in result.runs]

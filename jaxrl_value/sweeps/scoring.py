@@ -52,23 +52,26 @@ def play(
     return np.concatenate(returns)
 
 
-@jax.jit
-def q_values(policies: Policy, encoded: Any) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=2)
+def q_values(policies: Policy, encoded: Any, traces: str) -> jax.Array:
+    """`traces` keeps the program from outliving the data in a user's network; see `Env.traces`."""
     return jax.vmap(lambda policy: policy.values(encoded))(policies)
 
 
-def _table(policies: Policy, mdp: MDP) -> np.ndarray:
+def _table(policies: Policy, mdp: MDP, traces: str) -> np.ndarray:
     """Q [runs, states, actions]. A network sees the states in pieces, as each is a long one-hot vector."""
     piece = mdp.num_states if hasattr(policies, "table") else max(2**22 // mdp.num_states, 1)
     states = np.arange(mdp.num_states, dtype=np.int32)
-    return np.concatenate([q_values(policies, states[i : i + piece]) for i in range(0, len(states), piece)], axis=1)
+    return np.concatenate(
+        [q_values(policies, states[i : i + piece], traces) for i in range(0, len(states), piece)], axis=1
+    )
 
 
 def against_exact(policies: Policy, settings: Sequence[Setting]) -> dict[str, np.ndarray]:
     """See `Runs.against_exact`."""
     if policies.has_memory:
         raise InputError("A policy with memory has no table of values to compare. Its scores come from episodes.")
-    tables, found = _table(policies, settings[0].env.mdp), np.empty((4, len(settings)))
+    tables, found = _table(policies, settings[0].env.mdp, settings[0].env.traces), np.empty((4, len(settings)))
     alike: dict[tuple[int, float], list[int]] = {}
     for run, setting in enumerate(settings):
         alike.setdefault((id(setting.env), float(setting.agent.gamma)), []).append(run)

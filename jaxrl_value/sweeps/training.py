@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl_value.agents.base import Agent
 from jaxrl_value.envs.base import Env
 from jaxrl_value.errors import check_number
-from jaxrl_value.experiments import format_1
+from jaxrl_value.experiments import changes, format_1
 from jaxrl_value.experiments.plan import Evaluation, Grid, Sweep
 from jaxrl_value.networks.policies import Policy
 from jaxrl_value.parts.archive import pack, unpack
@@ -104,6 +104,7 @@ def carry_out(
     title: str = "",
 ) -> Runs:
     check_fits(sweep.settings, len(sweep.seeds))
+    sources = changes.sources_of(sweep.settings)
     with contextlib.ExitStack() as held:
         if jax.process_count() > 1 and not (folder and folder.ledger()):
             Agenda(sweep, None).grow()  # so that the hosts compile side by side
@@ -121,7 +122,8 @@ def carry_out(
                 results += train_groups(*work, worker, sweep.series)
         if worker.stop.is_set():
             raise RuntimeError("Another host has stopped, so this one has too. Run the same command again to go on.")
-        runs = Runs.of(sweep, renumbered(_from_all_hosts(results, agenda), agenda.wanted))
+        results = renumbered(_from_all_hosts(results, agenda), agenda.wanted)
+    runs = Runs.of(sweep, results, *changes.settle(sweep.settings, sources))
     if sweep.rules == 1:
         for old in {id(setting.env): setting.env for setting in sweep.settings}.values():
             format_1.warn_if_changed(old)

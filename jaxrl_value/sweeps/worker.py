@@ -106,7 +106,8 @@ class Worker:
         result = Result.of(group.runs, policies, diverged, logs)
         if self.folder:
             self.folder.write(group.number, result)
-        if self.folder or self.callback:  # scored now, so that reports need neither the environment nor a user's code
+        # Scored now, so that reports need neither the environment nor a user's code, whose data may change.
+        if self.folder or self.callback or any(setting.has_own_code for setting in group.settings):
             result = self.scored(group, result, program.layout.size)
         final = {GREEDY: result.scores["score"]} if result.scores and not keeps_best else {}
         self._log(group, history[-1] | final)
