@@ -4,6 +4,7 @@ This cannot be part of `Agent.check`, which does not know who set a field: a pre
 hold a value that one of them has no use for.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,8 +18,10 @@ from jaxrl_value.agents.dqn import DQN
 from jaxrl_value.agents.fields import all_fields, as_traced
 from jaxrl_value.agents.optimizers import ignores_rate
 from jaxrl_value.agents.pqn import PQN
+from jaxrl_value.backend.dataflow import computation
 from jaxrl_value.errors import InputError
 from jaxrl_value.networks.torsos import MLP
+from jaxrl_value.parts.archive import is_built_in
 from jaxrl_value.parts.backups import Munchausen
 from jaxrl_value.parts.exploration import EpsilonGreedy, EzGreedy
 from jaxrl_value.parts.schedules import Linear, PerEpisode, PerVisit
@@ -32,7 +35,7 @@ def check_overrides(agent: Agent, names: Iterable[str], spec: Spec) -> None:
     """Refuse a field among `names` that asks for something that will not happen. Turning it off is never refused."""
     values = all_fields(agent)
     for name in names:
-        if not _is(values[name], 0) and (reason := _reason(name, _unread(agent, spec))):
+        if not _is(values[name], 0) and (reason := _reason(name, _unread(agent, spec, name))):
             raise InputError(f"{name} would have no effect: {reason}. Leave it out.")
 
 
@@ -54,7 +57,7 @@ def check_grid(names: Iterable[str], settings: Sequence[tuple[Mapping[str, Any],
                 f"grid[{name!r}] repeats a value, in float32 or once the grid's other fields are set. Equal runs would "
                 "count twice in the statistics."
             )
-        reasons = (_reason(name, _unread(a, spec)) or _reason(name, _out_of_reach(a)) for _, a, spec in settings)
+        reasons = (_reason(name, _unread(a, spec, name)) or _reason(name, _out_of_reach(a)) for _, a, spec in settings)
         if (reason := next(reasons)) and all(reasons):
             raise InputError(f"A grid over {name} compares nothing: {reason}.")
 
@@ -87,8 +90,8 @@ def _is(value: Any, number: Any) -> bool:
     return is_known(value, number) and value == number
 
 
-def _unread(agent: Agent, spec: Spec) -> Reasons:
-    """The fields that no run of any length would use."""
+def _unread(agent: Agent, spec: Spec, asked: str) -> Reasons:
+    """The fields that no run of any length would use. Where it takes a tracing to tell, only the one `asked` for."""
     for name, part in all_fields(agent).items():
         yield from ((f"{name}.{field}", reason) for field, reason in _unread_in(part, name))
     yield from _never_starts(agent)
@@ -97,12 +100,40 @@ def _unread(agent: Agent, spec: Spec) -> Reasons:
             yield "normalize_observations", "this environment's observations are not of a kind that is standardized"
         if ignores_rate(agent.optimizer):
             yield "learning_rate", "the optimizer does not use the rate that it is called with"
-    if type(agent) is DQN and not agent.memory:
-        yield from ((name, "it is for an agent with memory") for name in ("sequence_length", "burn_in"))
-    if type(agent) is DQN and not (agent.memory and isinstance(agent.replay, PrioritizedReplay)):
-        yield "priority_mix", "it needs a memory and prioritized replay"
+    if isinstance(agent, DQN):
+        for name, reason in _for_sequences(agent):
+            if name == asked and (is_built_in(agent) or not _reads(agent, name, spec)):
+                yield name, reason
     if isinstance(agent, PQN) and agent.rollout_steps == 1:
         yield "trace_decay", "with rollout_steps=1 every target has one step"
+
+
+def _for_sequences(agent: DQN) -> Reasons:
+    if not agent.memory:
+        yield from ((name, "it is for an agent with memory") for name in ("sequence_length", "burn_in"))
+    if not (agent.memory and isinstance(agent.replay, PrioritizedReplay)):
+        yield "priority_mix", "it needs a memory and prioritized replay"
+
+
+def _reads(agent: DQN, name: str, spec: Spec) -> bool:
+    """Whether a user's subclass computes anything else with this value, its own default, DQN's, or one beside that."""
+    usual = getattr(DQN, name)
+    try:
+        values = {getattr(agent, name), getattr(type(agent), name), usual, usual / 2 if usual % 1 else usual + 1}
+        variants = (agent.replace(**{name: x}) for x in values)
+        first, *others = ((a.cycle, computation(functools.partial(life, spec, a))) for a in variants)
+    except Exception:  # a user's code can raise anything, perhaps because of the value
+        return True
+    return any(other != first for other in others)
+
+
+def life(spec: Spec, agent: Agent) -> Any:
+    """All that an agent computes, from its start through one step to its policy, for tracing."""
+    key, step = jax.random.key(0), spec.blank(agent.num_envs)
+    state = agent.init(key, spec)
+    state, info = agent.update(state, key, step._replace(action=agent.act(state, key, step.obs, step.mask)))
+    policy = agent.policy(state)
+    return state, info, agent.report(state), policy.recur(policy.initial_carry(agent.num_envs), step.obs)
 
 
 def _unread_in(part: Any, name: str) -> Reasons:

@@ -18,7 +18,7 @@ from jaxrl_value.envs.base import Env, Outcome, TimeStep, check_order
 from jaxrl_value.envs.independence import without_frozen_draws
 from jaxrl_value.envs.python_state import PythonState, frozen
 from jaxrl_value.errors import InputError, NoEffect, check_count
-from jaxrl_value.parts.spaces import Discrete, Path, is_traced, mask_paths, part_at, paths_of, place
+from jaxrl_value.parts.spaces import MASKS, Discrete, Path, is_traced, mask_paths, part_at, paths_of, place
 from jaxrl_value.parts.transition import Spec
 
 
@@ -80,6 +80,10 @@ class ObservedMask:
         return part_at(obs, self.path)
 
 
+def _is_joined(mask: Any) -> bool:
+    return isinstance(mask, ObservedMask) and mask.path[-1] == MASKS
+
+
 class FunctionEnv(Env, kw_only=True):
     params: PyTree
     dynamics: Dynamics = struct.field(pytree_node=False)
@@ -139,7 +143,7 @@ class FunctionEnv(Env, kw_only=True):
                 raise InputError("The reward, terminated and truncated must each be a single number.")
             check_order(*map(jnp.result_type, signals[:2]))
             if mask is not None:
-                actions.mask(legal := mask(obs, state))
+                actions.mask(legal := mask(obs, state), joined=_is_joined(mask))
             flags = jax.tree.leaves((signals[1:3], legal if mask else None))
             numeric.extend(x for x in flags if jnp.result_type(x) != np.bool_)
             return obs, state
@@ -168,13 +172,18 @@ class FunctionEnv(Env, kw_only=True):
             obs = jnp.int32(0)
         spec = Spec.of(obs, actions.n, num_states, mask is not None, max_steps, in_range=num_states is None)
         types = tuple(x.dtype for x in jax.tree.leaves(state))
-        spec = spec.with_spaces(action=actions, mask_path=mask.path if isinstance(mask, ObservedMask) else None)
+        spec = spec.with_spaces(
+            action=actions,
+            mask_path=mask.path if isinstance(mask, ObservedMask) else None,
+            joined_masks=actions.has_ambiguous_masks and _is_joined(mask),
+        )
         return cls(spec=spec, params=params, dynamics=dynamics, mask=mask, state_types=types), state
 
     def _timestep(self, obs: PyTree, state: PyTree) -> TimeStep:
         leaves, structure = jax.tree.flatten(state)
         leaves = [x if is_key(x) else jnp.asarray(x, t) for x, t in zip(leaves, self.state_types, strict=True)]
-        mask = None if self.mask is None else jnp.asarray(self.spec.spaces.action.mask(self.mask(obs, state)))
+        actions, joined = self.spec.spaces.action, self.spec.spaces.joined_masks
+        mask = None if self.mask is None else jnp.asarray(actions.mask(self.mask(obs, state), joined=joined))
         return TimeStep(self.spec.cast(obs), mask, jax.tree.unflatten(structure, leaves))
 
     def reset(self, key: jax.Array, num_envs: int) -> TimeStep:
@@ -210,7 +219,7 @@ def _check_flags(dynamics: Dynamics, params: PyTree, actions: Discrete, mask: An
         flags, masks = jax.device_get(jax.jit(jax.vmap(first_step))(split(jax.random.key(0), 16)))
     if odd := [x for x in np.ravel(jax.tree.map(np.ravel, flags)) if x not in (0, 1)]:
         raise InputError(f"terminated and truncated must be true or false, not {odd[0]:g}.")
-    legal = [actions.mask(given, (16,)) for given in masks or ()]
+    legal = [actions.mask(given, (16,), _is_joined(mask)) for given in masks or ()]
     if legal and not legal[0].any(-1).all():
         raise InputError(
             "The mask must be 1 or True for the legal actions, and it has none at the start of an episode."

@@ -96,6 +96,8 @@ def from_factory(
         if not processes:
             _check_copies(env, copies)
         check_precision(env)
+        if is_ambiguous := env.actions.has_ambiguous_masks:
+            env.reset(seed=0)
     if has_generators:
         check_seeded(copies.adapted)
     stack, own = {}, env.env
@@ -106,7 +108,9 @@ def from_factory(
     ):
         stack = {"frame_stack": own.stack_size, "zero_padded": own.padding_type == "zero"}
     made = HostEnv.of(copies, env.actions, max_steps=max_steps or getattr(own.spec, "max_episode_steps", None), **stack)
-    spec = made.spec.with_spaces(mask_path=next(iter(env.mask_paths), None))
+    spec = made.spec.with_spaces(
+        mask_path=next(iter(env.mask_paths), None), joined_masks=is_ambiguous and env.joined_masks
+    )
     return made.replace(spec=with_stacked_mask(spec) if frame_stack > 1 else spec)
 
 

@@ -59,6 +59,7 @@ class Adapter(gymnasium.Wrapper):
         method = env.get_wrapper_attr(MASKS) if env.has_wrapper_attr(MASKS) and not legacy_masks else None
         self._mask_method = method if callable(method) else None
         self._masked: bool | None = None
+        self.joined_masks = False  # known after a reset
         self._watches: list[_MaskWatch] = []
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -128,12 +129,17 @@ class Adapter(gymnasium.Wrapper):
     def _masks(self, obs: Any, info: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
         """Each mask that the environment gives, after where it does."""
         for path in self.mask_paths:
-            yield place(path), self.actions.mask(part_at(obs, path))
+            yield place(path), self._read(part_at(obs, path), path[-1])
         for key in self._mask_keys:
             if info.get(key) is not None:
-                yield f"info[{key!r}]", self.actions.mask(info[key], joined=key == MASKS)
+                yield f"info[{key!r}]", self._read(info[key], key)
         if self._mask_method:
-            yield f"{MASKS}()", self.actions.mask(self._mask_method(), joined=True)
+            yield f"{MASKS}()", self._read(self._mask_method(), MASKS)
+
+    def _read(self, mask: Any, name: str | int) -> np.ndarray:
+        """Under sb3-contrib's name, a flat mask is the choices' masks end to end."""
+        self.joined_masks |= name == MASKS
+        return self.actions.mask(mask, joined=name == MASKS)
 
 
 class _MaskWatch:

@@ -18,6 +18,7 @@ import jax
 import numpy as np
 
 from jaxrl_value.agents.base import Agent
+from jaxrl_value.agents.effects import life
 from jaxrl_value.agents.fields import as_traced
 from jaxrl_value.backend.devices import Mode, on_cpu
 from jaxrl_value.envs.base import Env
@@ -107,15 +108,7 @@ def agent_code(agent: Agent, spec: Spec) -> Identity | None:
     """What an agent with parts of a user's own computes, whatever its numbers; None if all are built in."""
     if not has_own_parts(agent):
         return None
-
-    def life(agent: Agent) -> Any:
-        key, step = jax.random.key(0), spec.blank(agent.num_envs)
-        state = agent.init(key, spec)
-        state, info = agent.update(state, key, step._replace(action=agent.act(state, key, step.obs, step.mask)))
-        policy = agent.policy(state)
-        return state, info, agent.report(state), policy.recur(policy.initial_carry(agent.num_envs), step.obs)
-
-    return _evidence(_own_code(agent), life, as_traced(agent))
+    return _evidence(_own_code(agent), functools.partial(life, spec), as_traced(agent))
 
 
 def agent_source(agent: Agent) -> str:

@@ -90,7 +90,8 @@ class Policy(Node, eq=False):
         actions = self.spaces.action if self.spaces else Discrete.of(q.shape[-1])
         if mask is None and self.spaces:
             mask = self.spaces.mask_in(encoded)
-        mask = None if mask is None or mask is True else actions.mask(mask, q.shape[:-1])
+        joined = bool(self.spaces and self.spaces.joined_masks)
+        mask = None if mask is None or mask is True else actions.mask(mask, q.shape[:-1], joined)
         action = actions.value(as_array(number := _greedy(q, mask)))
         if isinstance(possible, jax.core.Tracer):
             action = jax.tree.map(lambda x: jnp.where(possible.T, x.T, min(actions.starts) - 1).T, action)

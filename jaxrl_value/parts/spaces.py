@@ -62,6 +62,11 @@ class Discrete:
     def n(self) -> int:
         return math.prod(self.sizes)
 
+    @property
+    def has_ambiguous_masks(self) -> bool:
+        """Whether the choices' masks, end to end, are as long as a list of the combinations."""
+        return len(self.sizes) > 1 and sum(self.sizes) == self.n
+
     @functools.cached_property
     def _ends(self) -> tuple[np.ndarray, np.ndarray]:
         first = np.array(self.starts, np.int32).reshape(self.shape)
@@ -126,7 +131,7 @@ class Discrete:
             return mask.reshape(*mask.shape[: -len(self.sizes)], self.n)
         if self.shape and mask.shape == (*batch, len(self.sizes), max(self.sizes)):
             return self.mask(tuple(mask[..., i, :size] for i, size in enumerate(self.sizes)), batch)
-        if self.shape and mask.shape == (*batch, sum(self.sizes)) and (joined or sum(self.sizes) != self.n):
+        if self.shape and mask.shape == (*batch, sum(self.sizes)) and (joined or not self.has_ambiguous_masks):
             ends = zip(self.sizes, itertools.accumulate(self.sizes), strict=True)
             return self.mask(tuple(mask[..., end - size : end] for size, end in ends), batch)
         each = ", or be a tuple with a mask for each choice" * bool(self.shape)
@@ -220,6 +225,7 @@ class Spaces:
         mask_frames: In a stack of frames, the axis of that mask's frames, counted from the end.
         legal: The mask of every state, if that is fixed: [states, actions] bits, in hexadecimal.
         bins: The grid that turns raw observations into a state's index.
+        joined_masks: Whether a flat mask is the choices' masks end to end, where its length leaves that open.
         names: A model's lists of "state" and "action" names, as JSON, which is quick to hash.
     """
 
@@ -232,6 +238,7 @@ class Spaces:
     bins: Bins | None = None
     mask_frames: int | None = None
     names: str = dataclasses.field(default="{}", repr=False)
+    joined_masks: bool = False
 
     @functools.cached_property
     def positions(self) -> dict[str, dict[str, int]]:

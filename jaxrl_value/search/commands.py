@@ -5,21 +5,27 @@ Each value is read back as the command line would read it, so a command is eithe
 
 import contextlib
 import dataclasses
+import math
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import jax
+import numpy as np
 
 from jaxrl_value.agents.base import Agent
 from jaxrl_value.agents.components import parse
 from jaxrl_value.agents.fields import all_fields
 from jaxrl_value.agents.optimizers import OPTIMIZERS
 from jaxrl_value.agents.recipes import _BUILT_IN, RECIPES, agent_names, make_agent, recipe_of
+from jaxrl_value.backend.trees import is_key
 from jaxrl_value.envs.base import Env
-from jaxrl_value.envs.registry import HOST_PREFIX, is_model_file, own_entry
+from jaxrl_value.envs.registry import HOST_PREFIX, is_model_file, own_entry, with_options
 from jaxrl_value.errors import InputError
+from jaxrl_value.experiments import identity
 from jaxrl_value.experiments.labels import label
-from jaxrl_value.experiments.plan import Sweep
+from jaxrl_value.experiments.plan import ENV_PREFIX, Sweep
 from jaxrl_value.parts.archive import encode, is_listed
 from jaxrl_value.parts.node import fields_of
 from jaxrl_value.parts.registry import OWN
@@ -35,7 +41,7 @@ def command_for(sweep: Sweep, modules: Sequence[str] = ()) -> str | None:
             fields = _overrides(name, agent, env)
             words = [word for module in modules or _modules(agent) for word in ("--import", module)]
             words += "train", name, _source(env, bool(modules))
-            for option, values in ("--set", fields), ("--env-set", env.origin.options if env.origin else {}):
+            for option, values in ("--set", fields), ("--env-set", _options(env)):
                 words += [
                     word for field, x in values.items() for word in (option, f"{field}={_checked_text(field, x)}")
                 ]
@@ -81,7 +87,32 @@ def _same(first: Any, second: Any) -> bool:
     return first is second or (is_listed(first) and encode(first) == encode(second))
 
 
+def _options(env: Env) -> dict[str, Any]:
+    """Those of `env`, with arrays as tuples, provided that these make the same environment."""
+    options = env.origin.options if env.origin else {}
+    written = {name: _unboxed(x, arrays=True) for name, x in options.items()}
+    if arrays := {name: x for name, x in written.items() if not _same(x, _unboxed(options[name]))}:
+        try:
+            given, again = (identity.of_env(x, identity.env_code(x)) for x in (env, with_options(env, **arrays)))
+        except Exception as error:  # a constructor can raise anything
+            raise InputError("This environment needs arrays, which cannot be written as text.") from error
+        # A host environment's keyword counts with its type, which may differ as long as nothing else does.
+        if set(identity.differing(given, again)) - {ENV_PREFIX + name for name in arrays if env.on_host}:
+            raise InputError("This environment takes a tuple otherwise than an array.")
+    return written
+
+
+def _unboxed(value: Any, arrays: bool = False) -> Any:
+    """With Python's scalars for NumPy's and JAX's. With `arrays`, those become tuples too."""
+    if isinstance(value, np.generic | np.ndarray | jax.Array) and not is_key(value) and (arrays or not value.ndim):
+        return _unboxed(value.tolist(), arrays)
+    if type(value) is dict:
+        return {name: _unboxed(x, arrays) for name, x in value.items()}
+    return tuple(_unboxed(x, arrays) for x in value) if type(value) in (list, tuple) else value
+
+
 def _checked_text(field: str, value: Any) -> str:
+    value = _unboxed(value)
     bare = [value] if isinstance(value, str) and value.isprintable() and value else []
     for text in *bare, _text(value):
         read = parse(text)
@@ -97,6 +128,8 @@ def _text(value: Any) -> str:
         usual = {field.name: field.default for field in dataclasses.fields(value)}
         changed = (f"{name}={_text(x)}" for name, x in fields_of(value).items() if not _same(x, usual[name]))
         return f"{type(value).__name__}({', '.join(changed)})"
+    if isinstance(value, float) and math.isinf(value):  # "inf" would be read as a word
+        return "1e999" if value > 0 else "-1e999"
     return repr(value) if isinstance(value, str | dict) else str(label(value))
 
 

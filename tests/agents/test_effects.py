@@ -235,3 +235,19 @@ def test_train_keeps_a_components_integers():
 
     runs = jv.train(jv.QLearning(epsilon=Odd(order=np.array([0, 1])), total_steps=10), loop_world())
     assert runs.metrics["epsilon"][0, -1] == 0.5
+
+
+class Warming(jv.DQN):
+    """Reads `burn_in` without a memory, and no other field for sequences."""
+
+    def present_epsilon(self, state):
+        return super().present_epsilon(state) / (1 + self.burn_in)
+
+
+def test_a_subclass_is_refused_only_the_fields_that_it_does_not_read():
+    env, small = loop_world(), {"network": jv.MLP(())}
+    assert jv.make_agent(Warming, env, burn_in=3, **small).burn_in == 3
+    with pytest.raises(jv.InputError, match="priority_mix would have no effect"):
+        jv.make_agent(Warming, env, priority_mix=0.3, **small)
+    with pytest.raises(jv.InputError, match="A grid over sequence_length compares nothing"):
+        Sweep.of(jv.make_agent("bootstrapped_dqn", env), env, 1, {"sequence_length": [4, 8]})

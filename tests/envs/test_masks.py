@@ -114,3 +114,38 @@ def test_masks_that_disagree_are_refused():
 
     with pytest.raises(jv.InputError, match=r"info\['action_mask'\] and action_masks\(\) differ"):
         jv.make_env(Torn)
+
+
+@pytest.mark.parametrize("where", ["method", "info", "observation", "jax", "nowhere"])
+def test_a_policy_takes_the_end_to_end_mask_that_its_environment_gives(where, tmp_path):
+    joined = np.int8([1, 0, 1, 0, 0, 1])  # as many entries as there are combinations
+    seen = {"action_masks": joined}
+
+    class Choices(gymnasium.Env):
+        observation_space = spaces.Discrete(1)
+        action_space = spaces.MultiDiscrete([1, 2, 3])
+        if where == "observation":
+            observation_space = spaces.Dict(action_masks=spaces.MultiBinary(6))
+        if where == "method":
+            action_masks = staticmethod(lambda: joined)
+
+        def reset(self, *, seed=None, options=None):
+            return seen if where == "observation" else 0, seen if where == "info" else {}
+
+        def step(self, action):
+            obs, info = self.reset()
+            return obs, 0.0, True, False, info
+
+    functions = lambda key: (seen, 0), lambda key, state, action: (seen, 0, 0.0, True)
+    env = jv.make_env(functions, num_actions=(1, 2, 3)) if where == "jax" else jv.make_env(Choices)
+    if where == "jax":
+        assert env.reset(KEY, 1).mask.tolist() == [[False] * 5 + [True]] and env.spec.spaces.joined_masks
+        return
+    agent = jv.QLearning()
+    agent.policy(agent.init(KEY, env.spec)).save(tmp_path / "policy.npz")
+    policy = jv.load_policy(tmp_path / "policy.npz")
+    if where == "nowhere":  # it could as well list the combinations
+        with pytest.raises(jv.InputError, match="must have shape"):
+            policy(0, joined)
+    else:
+        assert (policy(seen) if where == "observation" else policy(0, joined)).tolist() == [0, 1, 2]

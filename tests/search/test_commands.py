@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import optax
 import pandas as pd
 import pytest
@@ -76,3 +77,18 @@ def test_a_command_makes_the_same_experiment(make, own_names, run, monkeypatch):
 @pytest.mark.parametrize("epsilon", [Halved(), lambda progress: 0.5])
 def test_code_without_a_name_has_no_command(epsilon):
     assert command_for(Sweep(AGENT.replace(epsilon=epsilon), ENV, [0], [{}])) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("MountainCar-v0", {"bins": (np.int64(3), 5), "bounds": np.float32([[-1.2, -0.07], [0.6, 0.07]])}),
+        ("MountainCar-v0", {"bins": 3, "goal_position": np.inf, "force": np.array(0.002)}),
+        ("FrozenLake-v1", {"desc": np.array(["SF", "HG"])}),
+    ],
+)
+def test_a_command_holds_arrays(name, options, run, monkeypatch):  # noqa: F811
+    sweep, asked = Sweep.of(jv.QLearning(name="q_learning"), jv.make_env(name, **options), 1, None), []
+    monkeypatch.setattr(training, "carry_out", lambda sweep, folder: sys.exit(asked.append(sweep)))
+    run("", *words_of(command_for(sweep)))
+    assert not difference(asked[0].identity, sweep.identity)
