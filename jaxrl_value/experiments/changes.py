@@ -1,7 +1,6 @@
 """A user's own code reads closures, globals and objects, which may change once its runs have been trained."""
 
 import dataclasses
-import functools
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -72,8 +71,8 @@ def _identity(setting: Setting) -> Identity:
     try:
         return setting.identity
     except Exception:  # a simulator that cannot be opened again must not lose the runs; it is then like no other
-        unknown = functools.partial(dict, {"env.unknown": {"of": uuid.uuid4().hex}})
-        return dataclasses.replace(setting, env_identity=unknown).identity
+        unknown: Identity = {"env.unknown": {"of": uuid.uuid4().hex}}
+        return dataclasses.replace(setting, env_identity=lambda: unknown).identity
 
 
 def _source(env: Env) -> str:

@@ -28,7 +28,7 @@ def copied(value: Any) -> Any:
         return value
     if not (isinstance(value, dict) or any(isinstance(x, np.ndarray) for x in leaves)):
         return value
-    return structure.unflatten([x if x is value else copied(x) for x in leaves])
+    return jax.tree.unflatten(structure, [x if x is value else copied(x) for x in leaves])
 
 
 def is_plain(value: Any) -> bool:

@@ -246,8 +246,8 @@ class Warming(jv.DQN):
 
 def test_a_subclass_is_refused_only_the_fields_that_it_does_not_read():
     env, small = loop_world(), {"network": jv.MLP(())}
-    assert jv.make_agent(Warming, env, burn_in=3, **small).burn_in == 3
+    assert jv.make_agent(Warming, env, burn_in=1, **small).burn_in == 1
     with pytest.raises(jv.InputError, match="priority_mix would have no effect"):
-        jv.make_agent(Warming, env, priority_mix=0.3, **small)
+        jv.make_agent(Warming, env, priority_mix=0.45, **small)
     with pytest.raises(jv.InputError, match="A grid over sequence_length compares nothing"):
         Sweep.of(jv.make_agent("bootstrapped_dqn", env), env, 1, {"sequence_length": [4, 8]})

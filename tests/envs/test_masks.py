@@ -1,6 +1,7 @@
 """A mask is honoured wherever an environment gives it, and folders of format 1 keep their own reading."""
 
 import gymnasium
+import jax
 import jax.numpy as jnp
 import jumanji
 import numpy as np
@@ -118,8 +119,8 @@ def test_masks_that_disagree_are_refused():
 
 @pytest.mark.parametrize("where", ["method", "info", "observation", "jax", "nowhere"])
 def test_a_policy_takes_the_end_to_end_mask_that_its_environment_gives(where, tmp_path):
-    joined = np.int8([1, 0, 1, 0, 0, 1])  # as many entries as there are combinations
-    seen = {"action_masks": joined}
+    joined = np.array([1, 0, 1, 0, 0, 1], bool)  # as many entries as there are combinations
+    seen = {"action_masks": joined if where == "jax" else joined.astype(np.int8)}
 
     class Choices(gymnasium.Env):
         observation_space = spaces.Discrete(1)
@@ -139,7 +140,10 @@ def test_a_policy_takes_the_end_to_end_mask_that_its_environment_gives(where, tm
     functions = lambda key: (seen, 0), lambda key, state, action: (seen, 0, 0.0, True)
     env = jv.make_env(functions, num_actions=(1, 2, 3)) if where == "jax" else jv.make_env(Choices)
     if where == "jax":
-        assert env.reset(KEY, 1).mask.tolist() == [[False] * 5 + [True]] and env.spec.spaces.joined_masks
+        assert (
+            jax.jit(lambda: env.reset(KEY, 1).mask)().tolist() == [[False] * 5 + [True]]
+            and env.spec.spaces.joined_masks
+        )
         return
     agent = jv.QLearning()
     agent.policy(agent.init(KEY, env.spec)).save(tmp_path / "policy.npz")

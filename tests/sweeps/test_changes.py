@@ -2,7 +2,6 @@
 
 import types
 
-import flax.linen as nn
 import gymnasium
 import jax
 import numpy as np
@@ -11,6 +10,7 @@ import pytest
 import jaxrl_value as jv
 from jaxrl_value.experiments import identity
 from jaxrl_value.experiments.plan import Sweep
+from jaxrl_value.networks.policies import TablePolicy
 from jaxrl_value.sweeps.runs import Runs
 
 AGENT = jv.QLearning(total_steps=12, num_envs=1)
@@ -52,7 +52,7 @@ def test_a_jax_environment_keeps_its_scores_and_is_refused_once_changed(tmp_path
 
 
 def test_a_host_environment_keeps_its_row_and_is_refused_once_changed():
-    market, calls, sweeps = types.SimpleNamespace(price=None), [], []
+    market, calls, sweeps = types.SimpleNamespace(price=0.0), [], []
 
     def make():
         calls.append(None)
@@ -99,19 +99,22 @@ def test_plain_data_is_copied(monkeypatch):
     assert setting.identity["agent.gamma"] == 0.5
 
 
-def test_a_changed_network_is_refused():
+def test_a_changed_policy_is_refused():
     scale = [1.0]
 
-    class Scaled(nn.Module):
-        def __call__(self, x):
-            return x * scale[0]
+    class Scaled(TablePolicy):
+        def values(self, encoded):
+            return scale[0] * super().values(encoded)
 
-    runs = train(
-        jv.make_env("TwoCell"), jv.PQN(network=Scaled(), num_envs=1, rollout_steps=2, minibatches=1, total_steps=2)
-    )
-    before = runs.q_values([0])
+    class Scaling(jv.QLearning):
+        def policy(self, state):
+            plain = super().policy(state)
+            return Scaled(table=plain.table, spaces=plain.spaces)
+
+    runs = train(jv.make_env("TwoCell"), Scaling(total_steps=12, num_envs=1))
+    assert runs.q_values([0]).shape == (1, 1, runs.env().num_actions)
     scale[0] = -1.0
-    assert np.isfinite([runs[0].score, *before.ravel()]).all()
+    assert np.isfinite(runs[0].score)
     for call in runs.evaluate, runs.against_exact, lambda: runs.q_values([0]):
         with pytest.raises(jv.InputError, match="agent has changed"):
             call()
