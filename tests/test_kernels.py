@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_value as jv
+from jaxrl_value.backend import kernels
 from jaxrl_value.loop import core
 
 MARK = "xla_cpu_small_call"
@@ -26,17 +27,17 @@ def trained(agent, env, runs):
 @pytest.mark.parametrize(
     ("agent", "source", "options", "runs"),
     [
-        (jv.QLearning(), "Taxi-v4", {}, 0),
+        (jv.QLearning(learning_rate=jv.PerVisit()), "Taxi-v4", {}, 3),
         (jv.Sarsa(num_envs=5, learning_rate=jv.PerVisit()), "FrozenLake-v1", {}, 2),
         (jv.ExpectedSarsa(num_envs=9, exploration=jv.EzGreedy()), "TwoCell", {}, 0),
         (jv.DoubleQLearning(num_envs=3), "RandomMDP", {"num_states": 7, "num_actions": 11, "num_outcomes": 40}, 0),
-        (jv.QLearning(num_envs=4), "CartPole-v1", {"bins": 3}, 2),
+        (jv.QLearning(), "CartPole-v1", {"bins": 3}, 3),
     ],
 )
 def test_both_forms_agree(agent, source, options, runs, monkeypatch):
     env = jv.make_env(source, **options)
     whole, marked = trained(agent, env, runs)
-    monkeypatch.setattr(core, "_KERNEL_ENVS", 0)
+    monkeypatch.setattr(kernels, "WIDEST", 0)
     apart, also_marked = trained(agent, env, runs)
     assert marked and not also_marked and np.asarray(apart.agent.q).any()
     assert_array_equal(whole.elapsed, apart.elapsed)

@@ -18,6 +18,7 @@ from jaxrl_value.backend.control_flow import when
 from jaxrl_value.backend.devices import as_one_kernel, tuned_for_cpu
 from jaxrl_value.backend.trees import PyTree, is_key
 
+WIDEST = 2048  # past this, separate kernels are long enough to repay their calls
 _UNASKED = (0, 12)  # from this JAX on, XLA compiles such loops whole by itself
 _OPERATIONS = """
     abs add and argmax argmin atan2 bitcast_convert_type broadcast_in_dim ceil clamp closed_call concatenate cond
@@ -32,9 +33,13 @@ _TYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float32 float64
 _KNOWN = frozenset((_OPERATIONS + _TYPES).split())
 
 
-def in_one_kernel(function: Callable[..., PyTree], *arguments: PyTree, most_runs: int) -> PyTree:
-    """`function(*arguments)`, also under `vmap` for up to `most_runs`. Gradients are those of the plain form."""
-    if most_runs < 1 or not tuned_for_cpu() or jax.__version_info__ >= _UNASKED:
+def in_one_kernel(function: Callable[..., PyTree], *arguments: PyTree, width: int) -> PyTree:
+    """`function(*arguments)`, a loop over vectors of `width` numbers that gives its last argument anew.
+
+    Under `vmap`, a loop over scalars is vectorized, and a wider one takes the runs in turn. Gradients are those of the
+    plain form.
+    """
+    if width > WIDEST or not tuned_for_cpu() or jax.__version_info__ >= _UNASKED:
         return function(*arguments)
     leaves, structure = jax.tree.flatten(arguments)
 
@@ -45,12 +50,12 @@ def in_one_kernel(function: Callable[..., PyTree], *arguments: PyTree, most_runs
         program, like = jax.make_jaxpr(lambda *leaves: flat(*leaves), return_shape=True)(*leaves)
     if not _can_be_one_kernel(program):
         return function(*arguments)
-    call = jax.custom_jvp(_batching(program, flat, most_runs))
+    call = jax.custom_jvp(_batching(program, flat, width))
     call.defjvp(functools.partial(jax.jvp, lambda *leaves: jax.tree.leaves(flat(*leaves))))
     return jax.tree.unflatten(jax.tree.structure(like), call(*leaves))
 
 
-def _batching(program: ClosedJaxpr, plain: Callable[..., PyTree], most_runs: int) -> Callable[..., list[jax.Array]]:
+def _batching(program: ClosedJaxpr, plain: Callable[..., PyTree], width: int) -> Callable[..., list[jax.Array]]:
     """The marked call. `vmap` could put a scatter into it, so what that makes is checked again."""
     call = jax.custom_batching.custom_vmap(lambda *leaves: _marked(program, leaves))
 
@@ -58,9 +63,16 @@ def _batching(program: ClosedJaxpr, plain: Callable[..., PyTree], most_runs: int
     def _(size: int, batched: list[bool], *leaves: Any) -> Any:
         axes = [0 if varies else None for varies in batched]
         together = jax.vmap(lambda *leaves: jax.tree.leaves(plain(*leaves)), axes)
-        if size <= most_runs:
+        if width > 1 or size < 3:
+
+            def one(own: list[Any]) -> list[jax.Array]:
+                return call(*(x if mine is None else mine for x, mine in zip(leaves, own, strict=True)))
+
+            found = jax.lax.map(one, [x if varies else None for x, varies in zip(leaves, batched, strict=True)])
+            return found, [True] * len(found)
+        if size * width <= WIDEST:
             wider = jax.make_jaxpr(jax.vmap(jaxpr_as_fun(program), axes))(*leaves)
-            together = _batching(wider, together, most_runs // size) if _can_be_one_kernel(wider) else together
+            together = _batching(wider, together, size * width) if _can_be_one_kernel(wider) else together
         return together(*leaves), [True] * len(program.out_avals)
 
     return call
@@ -80,12 +92,18 @@ def _can_be_one_kernel(program: Any) -> bool:
 def _marked(program: ClosedJaxpr, leaves: tuple[Any, ...]) -> list[jax.Array]:
     """XLA also ends the process if the call has an argument that it does not read.
 
-    So one result reads them all, and a barrier keeps XLA from putting a constant in the place of any.
+    So one result reads them all, and a barrier keeps XLA from putting a constant in the place of any. Large arrays
+    that the loop writes are left out: it reads them anyway, and another reader would have them copied.
     """
     from jax.experimental.xla_metadata import set_xla_metadata
 
+    results, arguments = program.jaxpr.outvars, set(map(id, program.jaxpr.invars))
+    is_written = [False] * (len(leaves) - len(results))
+    is_written += [x.aval.size > 256 and id(x) not in arguments and not hasattr(x, "val") for x in results]
+
     def kernel(filled: list[Any]) -> tuple[list[jax.Array], jax.Array]:
-        firsts = ((jax.random.key_data(x) if is_key(x) else x).ravel()[0] for x in jax.tree.leaves(filled))
+        unsure = (x for x, written in zip(filled, is_written, strict=True) if x is not None and not written)
+        firsts = ((jax.random.key_data(x) if is_key(x) else x).ravel()[0] for x in unsure)
         given = (jnp.zeros_like(old) if x is None else x for x, old in zip(filled, leaves, strict=True))
         return jaxpr_as_fun(program)(*given), sum(x.astype(np.float32) for x in firsts)
 

@@ -12,8 +12,12 @@ R = TypeVar("R")
 MOST = 8  # past this, memory is the limit
 
 
+def allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def count() -> int:
-    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, MOST)
+    return min(allowed_cores(), MOST)
 
 
 @functools.cache

@@ -20,7 +20,6 @@ from jaxrl_value.parts.spaces import is_traced
 from jaxrl_value.parts.transition import Spec, Transition
 
 _KEYS_PER_STEP = 4
-_KERNEL_ENVS = 2048  # of all runs together; with more, vectorized operations are long enough to repay their calls
 _OWN_METRICS = "steps", "episodes", "episode_return", "episode_length", "greedy_return", "seconds", "seed", "diverged"
 
 
@@ -134,11 +133,13 @@ def advance(agent: Agent, env: Env, state: TrainState, steps: jax.Array | int) -
     is_table = isinstance(agent, Tabular) and not env.on_host
     unroll = 0 if env.on_host or agent.cycle > 1 else 8 if is_table else 1  # 0 waits for the host on every step
 
-    def run(agent: Agent, env: Env, state: TrainState, count: Any) -> TrainState:
+    def run(agent: Agent, env: Env, count: Any, state: TrainState) -> TrainState:
         return loop(steps if count is None else count, functools.partial(one_step, agent, env), state, unroll)
 
-    most_runs = _KERNEL_ENVS // agent.num_envs if is_table else 0
-    return in_one_kernel(run, agent, env, state, None if isinstance(steps, int) else steps, most_runs=most_runs)
+    count = None if isinstance(steps, int) else steps
+    if is_table and (count is not None or steps >= 16 + state.agent.q.size // 500):  # or its call would cost more
+        return in_one_kernel(run, agent, env, count, state, width=agent.num_envs)
+    return run(agent, env, count, state)
 
 
 def take_metrics(agent: Agent, state: TrainState) -> tuple[TrainState, Info]:

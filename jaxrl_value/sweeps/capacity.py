@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import os
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import psutil
 from rich.filesize import decimal
 
 from jaxrl_value.agents.base import Agent
+from jaxrl_value.backend.threads import allowed_cores
 from jaxrl_value.backend.trees import size_in_bytes
 from jaxrl_value.errors import InputError
 from jaxrl_value.loop.core import TrainState
@@ -26,9 +26,8 @@ _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 def cores() -> int:
     """The cores that this process may use, within any container's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = _limits("", "cpu.max") + _limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-    return min([count, *(math.ceil(quota / period) for quota, period in quotas)])
+    return min([allowed_cores(), *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def host_memory() -> int:
