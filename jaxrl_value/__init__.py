@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 # Solving a model needs none of flax and optax.
-_WITHOUT_AGENTS = {"MDP": "mdp.model", "InputError": "errors"} | dict.fromkeys(
-    ("solve", "evaluate_policy", "Solution"), "solvers.solution"
-)
+_WITHOUT_AGENTS = ("MDP", "InputError", "solve", "evaluate_policy", "Solution")
 
 if TYPE_CHECKING:
     from jaxrl_value.api import *  # noqa: F403
@@ -21,7 +19,8 @@ else:
         if name.startswith("_") and name != "__all__":
             raise AttributeError(name)
         try:
-            return getattr(importlib.import_module(f"jaxrl_value.{_WITHOUT_AGENTS.get(name, 'api')}"), name)
+            module = "solvers.solution" if name in _WITHOUT_AGENTS else "api"
+            return getattr(importlib.import_module(f"jaxrl_value.{module}"), name)
         except AttributeError:
             raise AttributeError(f"module 'jaxrl_value' has no attribute {name!r}") from None
 
