@@ -16,7 +16,7 @@ from jaxrl_value.agents.base import Agent, AgentState, Info, check_slot, check_s
 from jaxrl_value.agents.fields import as_traced
 from jaxrl_value.agents.optimizers import ADVICE, Factory, Optimizer, following_params
 from jaxrl_value.agents.warm_starts import taken_over
-from jaxrl_value.backend.arithmetic import sum_of_squares
+from jaxrl_value.backend.arithmetic import global_norm
 from jaxrl_value.backend.control_flow import select
 from jaxrl_value.backend.random import key_of, split, words
 from jaxrl_value.backend.trees import PyTree, size_in_bytes, strongly_typed
@@ -156,7 +156,7 @@ class DeepAgent(Agent, kw_only=True):
         (loss, outputs), gradient = jax.value_and_grad(objective, has_aux=True)(old.params)
         gradient = widened(gradient)
         if self.max_grad_norm is not None:
-            norm = jnp.sqrt(sum(map(sum_of_squares, jax.tree.leaves(gradient))))
+            norm = global_norm(gradient)
             gradient = optax.tree.scale(self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm), gradient)
         params, optimizer = self._optimizer.update(
             old.optimizer, old.params, gradient, self.progress(state), loss, lambda tried: objective(tried)[0]

@@ -101,7 +101,8 @@ def _unread_in(part: Any, name: str) -> Reasons:
         if _is(getattr(part, pace), still):
             yield "floor", f"{name}.{pace} is {still}"
     if kind is MLP and not part.hidden:
-        yield "layer_norm", f"{name}.hidden has no layers"
+        for field in "layer_norm", "dtype":
+            yield field, f"{name}.hidden has no layers"
     if kind is Munchausen and _is(part.scale, 0):
         yield "floor", f"{name}.scale is 0"
     if kind is Munchausen and _is(part.floor, 0):

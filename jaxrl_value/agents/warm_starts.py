@@ -10,6 +10,7 @@ from jaxrl_value.agents.base import unfit
 from jaxrl_value.backend.trees import shapes
 from jaxrl_value.networks.network_policies import NetworkPolicy
 from jaxrl_value.networks.policies import Policy
+from jaxrl_value.networks.torsos import Torso
 from jaxrl_value.parts.archive import encode
 from jaxrl_value.parts.returns import ReturnRange
 from jaxrl_value.parts.values import Value
@@ -43,9 +44,10 @@ def taken_over(policy: Policy, blank: NetworkPolicy, value: Value) -> tuple[Any,
 
 
 def _kind(policy: NetworkPolicy) -> dict[str, Any]:
+    torso = policy.network.torso  # its weights are the same whatever it computes in
     return {
         "kind": type(policy).__name__,
-        "network": policy.network.torso,
+        "network": torso.clone(dtype="float32") if isinstance(torso, Torso) else torso,
         "memory": policy.network.memory,
         "head": dataclasses.replace(policy.network.head, hold=1),
         "value": type(policy.value).__name__,

@@ -5,11 +5,20 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxrl_value.backend.devices import is_plain, tuned_for_cpu
+from jaxrl_value.backend.devices import is_plain, tuned_for_cpu, tuned_for_gpu
 from jaxrl_value.backend.fusion import VALID, stored
+from jaxrl_value.backend.trees import PyTree
 
 
-def sum_of_squares(x: jax.Array) -> jax.Array:
+def global_norm(tree: PyTree) -> jax.Array:
+    """The Euclidean norm of all its arrays together. A GPU sums the small ones in one kernel, and not in one each."""
+    leaves = jax.tree.leaves(tree)
+    if tuned_for_gpu() and len(small := [x.ravel() for x in leaves if x.size <= 2**14]) > 1:
+        leaves = [jnp.concatenate(small), *(x for x in leaves if x.size > 2**14)]
+    return jnp.sqrt(sum(map(_sum_of_squares, leaves)))
+
+
+def _sum_of_squares(x: jax.Array) -> jax.Array:
     """XLA's CPU backend stores all the squares before it sums them, so a large array's are added in slices first."""
     if x.size < 2**18 or len(x) % 16 or not tuned_for_cpu():
         return jnp.vdot(x, x)

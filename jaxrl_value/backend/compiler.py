@@ -1,6 +1,8 @@
 """The XLA options of our own programs. One that this jaxlib does not know is left out."""
 
 import functools
+import math
+import re
 from typing import Any
 
 import jax
@@ -17,6 +19,10 @@ _ONE_CORE = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
 _ALL_CORES = (("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),)
 # Every kernel joins a CUDA graph, in which those that do not depend on each other run side by side.
 _ON_GPU = (("xla_gpu_graph_min_graph_size", 1), ("xla_gpu_command_buffer_scheduling_mode", "CONCURRENT"))
+# XLA cuts a product's sum into parts to fill the GPU, for three more kernels. Only a long sum repays them.
+_WHOLE_SUMS = (("xla_gpu_experimental_force_split_k", 1),)
+_SHORT_SUM = 512
+_PRODUCT = re.compile(r"dot_general .*contracting_dims = \[([\d, ]*)\].* : \(tensor<((?:\d+x)*)")
 
 
 def options_for(platform: str, one_core: bool) -> Options:
@@ -24,7 +30,16 @@ def options_for(platform: str, one_core: bool) -> Options:
     return () if is_plain() else known.get(platform, ())
 
 
+def longest_sum(lowered: jax.stages.Lowered) -> int:
+    """The most terms that any matrix product of a program adds up."""
+    products = _PRODUCT.findall(lowered.as_text())
+    sums = ([int(shape.split("x")[int(axis)]) for axis in re.findall(r"\d+", axes)] for axes, shape in products)
+    return max(map(math.prod, sums), default=0)
+
+
 def compile_with(lowered: jax.stages.Lowered, options: Options) -> jax.stages.Compiled:
+    if options == _ON_GPU and longest_sum(lowered) <= _SHORT_SUM:
+        options += _WHOLE_SUMS
     try:
         return lowered.compile(dict(options))
     except jax.errors.JaxRuntimeError:

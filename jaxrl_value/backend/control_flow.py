@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from jaxrl_value.backend.devices import is_plain, tuned_for_accelerator
+from jaxrl_value.backend.devices import is_plain, tuned_for_accelerator, tuned_for_gpu
+from jaxrl_value.backend.packing import Packed
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -137,11 +138,16 @@ def fixed_counts(holder: Any, names: Iterable[str]) -> tuple[tuple[str, float], 
 
 
 def loop(count: jax.Array | int, body: Callable[[T], T], carry: T, unroll: int = 1) -> T:
-    """Apply `body` `count` times. An accelerator takes most turns in blocks of known length, `unroll` at a launch."""
+    """Apply `body` `count` times. An accelerator takes most turns in blocks of known length, `unroll` at a launch.
+
+    At 1, a GPU carries the small arrays `Packed`. At 0 the body has loops of its own, which would need them apart.
+    """
 
     def turns(count: Any, body: Callable[[T], T], carry: T, unroll: int | None = None) -> T:
         return jax.lax.fori_loop(0, count, lambda _, now: body(now), carry, unroll=unroll)
 
+    if unroll == 1 and tuned_for_gpu() and not isinstance(carry, Packed):
+        return loop(count, lambda now: Packed.of(body(now.unpacked())), Packed.of(carry), unroll).unpacked()
     if not (unroll and tuned_for_accelerator()):
         return turns(count, body, carry)
     if isinstance(count, int):
@@ -177,3 +183,8 @@ def refresh(condition: jax.Array, change: Callable[[T], T], value: T) -> T:
     if tuned_for_accelerator():
         return in_place(lambda old, active: select(jnp.logical_and(condition, active), change(old), old), value)
     return when(condition, change, value)
+
+
+def unless_idle(is_needed: jax.Array, change: Callable[[T], T], value: T) -> T:
+    """`refresh`, for a change that does nothing where it is not needed. An accelerator does not even ask."""
+    return change(value) if tuned_for_accelerator() else when(is_needed, change, value)

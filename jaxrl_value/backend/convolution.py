@@ -78,12 +78,13 @@ class Convolutions(nn.Module):
 
     @nn.nowrap
     def _apply(self, x: jax.Array, weights: list[Layer], convolve: Callable[..., jax.Array], axis: int) -> jax.Array:
-        """`axis` holds the channels."""
+        """`axis` holds the channels. Products and activations have the dtype of `x`."""
+        dtype = x.dtype
         for layer, (channels, _, stride) in zip(weights, self.layers, strict=True):
             along = [channels if i == axis else 1 for i in range(4)]
-            x = convolve(x, layer["kernel"], stride) + layer["bias"].reshape(along)
+            x = convolve(x, layer["kernel"].astype(dtype), stride) + layer["bias"].reshape(along)
             if self.layer_norm:
                 x = jax.nn.standardize(x, axis, epsilon=1e-6) * layer["scale"].reshape(along)
                 x += layer["shift"].reshape(along)
-            x = nn.relu(x)
+            x = nn.relu(x).astype(dtype)
         return x

@@ -50,6 +50,11 @@ def tuned_for_accelerator() -> bool:
     return not is_plain() and not on_cpu()
 
 
+def tuned_for_gpu() -> bool:
+    """For the forms that spare a GPU kernels and trips to its memory, and that a TPU has no need of."""
+    return not is_plain() and local_devices()[0].platform == "gpu"
+
+
 class Mode(NamedTuple):
     """The settings that change a trace. Each may be local to a thread."""
 

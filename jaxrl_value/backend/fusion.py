@@ -1,12 +1,12 @@
-"""Keeping XLA's CPU backend from redoing work. In the plain form, each function here is its argument."""
+"""Steering what XLA fuses: a CPU should not redo work, and a GPU should launch few kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl_value.backend.devices import tuned_for_cpu
+from jaxrl_value.backend.devices import tuned_for_cpu, tuned_for_gpu
 
 T = TypeVar("T")
 
@@ -31,6 +31,27 @@ def stored(value: T) -> T:
     return apart(lambda: value)
 
 
+def settled(value: T) -> T:
+    """`value`, which on a GPU one kernel writes out.
+
+    Otherwise each kernel that reads it may redo it from the loop's old state, which XLA must then copy.
+    """
+    return jax.tree.map(jax.lax.optimization_barrier, value) if tuned_for_gpu() else value
+
+
 def look_up(table: jax.Array, index: Any) -> jax.Array:
     """`table[index]`, for indices that are in range; see `apart`."""
     return apart(lambda: table.at[index].get(**VALID))
+
+
+def stacked(parts: Sequence[jax.Array], axis: int = 0) -> jax.Array:
+    """`jnp.stack` of a few arrays. On a GPU that takes a kernel of its own, and a choice by position takes none."""
+    if not tuned_for_gpu():
+        return jnp.stack(parts, axis)
+    shape = list(jnp.expand_dims(parts[0], axis).shape)
+    shape[axis] = len(parts)
+    position = jax.lax.broadcasted_iota(jnp.int32, shape, axis % len(shape))
+    result = jnp.broadcast_to(jnp.expand_dims(parts[0], axis), shape)
+    for i, part in enumerate(parts[1:], 1):
+        result = jnp.where(position == i, jnp.expand_dims(part, axis), result)
+    return result

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl_value.backend.control_flow import refresh, select
+from jaxrl_value.backend.control_flow import select, unless_idle
 from jaxrl_value.backend.trees import PyTree
 from jaxrl_value.errors import InputError
 from jaxrl_value.mdp.model import MDP
@@ -128,7 +128,7 @@ class Env(Node, kw_only=True):
 
     def auto_reset(self, key: jax.Array, timestep: TimeStep, done: jax.Array) -> TimeStep:
         """Start new episodes where `done`. On a CPU, a step on which none ends computes no reset."""
-        return refresh(jnp.any(done), lambda old: select(done, self.reset(key, len(done)), old), timestep)
+        return unless_idle(jnp.any(done), lambda old: select(done, self.reset(key, len(done)), old), timestep)
 
     def next_timestep(self, key: jax.Array, outcome: Outcome, done: jax.Array) -> TimeStep:
         """The timestep after `outcome`, with new episodes where `done`."""

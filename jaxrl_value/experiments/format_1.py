@@ -77,12 +77,19 @@ def agent_of_format_1(agent: Agent, env: Env | None, stored: Any) -> Agent:
 
 def described(agent: Agent, stored: Any) -> Any:
     """`encode(agent)`, without the fields that came after the `stored` description and hold their defaults."""
-    data = encode(agent)
-    now, then = (x.get("fields") or (x.get("holds") or {}).get("dict", {}) for x in (data, stored))
-    for field in dataclasses.fields(agent):
-        if field.name in now.keys() - then.keys() and encode(getattr(agent, field.name)) == encode(field.default):
-            del now[field.name]
+    _drop_later_fields(agent, data := encode(agent), stored)
     return data
+
+
+def _drop_later_fields(part: Any, data: Any, stored: Any) -> None:
+    if not (dataclasses.is_dataclass(part) and isinstance(data, dict) and isinstance(stored, dict)):
+        return
+    now, then = (x.get("fields") or (x.get("holds") or {}).get("dict", {}) for x in (data, stored))
+    for field in (field for field in dataclasses.fields(part) if field.name in now):
+        if field.name in then:
+            _drop_later_fields(getattr(part, field.name), now[field.name], then[field.name])
+        elif encode(getattr(part, field.name)) == encode(field.default):
+            del now[field.name]
 
 
 def _by_old_presets(agent: Agent, env: Env) -> list[Agent]:

@@ -11,6 +11,7 @@ from flax import struct
 from jaxrl_value.agents.base import Agent, Info
 from jaxrl_value.agents.tabular import Tabular
 from jaxrl_value.backend.control_flow import fixed_counts, loop
+from jaxrl_value.backend.fusion import settled
 from jaxrl_value.backend.random import key_of, split
 from jaxrl_value.envs.base import Env, TimeStep
 from jaxrl_value.errors import InputError, check_count
@@ -96,6 +97,8 @@ def one_step(agent: Agent, env: Env, state: TrainState) -> TrainState:
         terminated |= truncated
     if life_lost is not None:
         terminated |= life_lost
+    if not isinstance(agent, Tabular):  # a table's few kernels are better fused with the env's
+        reward, terminated, truncated = settled((reward, terminated, truncated))
     step = Transition(now.obs, action, reward, after.obs, terminated, truncated, now.mask, after.mask, life_lost)
     agent_state, info = agent.update(state.agent, state.key(2), step)
     episode_return = state.episode_return + reward

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl_value.backend.control_flow import refresh, select
+from jaxrl_value.backend.control_flow import select, unless_idle
 from jaxrl_value.backend.trees import PyTree, flat
 from jaxrl_value.errors import InputError
 from jaxrl_value.networks.heads import QNetwork
@@ -118,7 +118,7 @@ class NetworkPolicy(LearnedPolicy, eq=False):
             carried_on = fixed.features(flat(Carry(before, action, reward)), obs)[0]
             return select(cut, carried_on.reshape(following.shape), following)
 
-        following = refresh(cut.any(), with_successors, following)
+        following = unless_idle(cut.any(), with_successors, following)
         return flat(features[: len(steps.last)]), flat(following[steps.last, np.arange(cut.shape[1])])
 
     def trained(self, features: Any) -> Any:

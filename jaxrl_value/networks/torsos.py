@@ -1,5 +1,7 @@
 """Torsos: networks from a batch of observations to a batch of features. Any flax.linen module can be one."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +17,8 @@ from jaxrl_value.errors import InputError, check_count, check_flag
 from jaxrl_value.parts.images import plain_channel_axes
 from jaxrl_value.parts.registry import register
 
+DTYPES = "float32", "bfloat16"  # float16 would need its losses scaled
+
 
 def widths(sizes: Any) -> Any:
     """Layer sizes as a tuple, which can be hashed; a lone number is one layer."""
@@ -23,6 +27,11 @@ def widths(sizes: Any) -> Any:
 
 def _as_float(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) / 255 if x.dtype == jnp.uint8 else x.astype(jnp.float32)
+
+
+def as_vectors(obs: PyTree) -> jax.Array:
+    """[batch, numbers]"""
+    return jnp.concatenate([_as_float(x).reshape(len(x), -1) for x in jax.tree.leaves(obs)], -1)
 
 
 def _as_image(obs: PyTree, channels: tuple[int, ...] | None) -> jax.Array:
@@ -41,9 +50,12 @@ class Torso(nn.Module):
 
     hidden: Sequence[int] = (128, 128)
     layer_norm: bool = False
+    dtype: Any = dataclasses.field(default="float32", kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "hidden", widths(self.hidden))
+        with contextlib.suppress(TypeError, ValueError):  # `check` refuses what is no dtype
+            object.__setattr__(self, "dtype", jnp.dtype(self.dtype).name if self.dtype else self.dtype)
         super().__post_init__()
 
     @nn.nowrap
@@ -51,13 +63,17 @@ class Torso(nn.Module):
         for width in self.hidden:
             check_count("network.hidden", width)
         check_flag("network.layer_norm", self.layer_norm)
+        if self.dtype not in DTYPES:
+            raise InputError(f"network.dtype must be {' or '.join(DTYPES)}, not {self.dtype!r}.")
 
     @nn.nowrap
     def _dense(self, x: jax.Array, layer: Callable[[int], nn.Module], axis: int = 1) -> jax.Array:
         """`axis` holds the features."""
         for width in self.hidden:
             x = layer(width)(x)
-            x = nn.relu(nn.LayerNorm(reduction_axes=axis, feature_axes=axis)(x) if self.layer_norm else x)
+            if self.layer_norm:
+                x = nn.LayerNorm(dtype=x.dtype, reduction_axes=axis, feature_axes=axis)(x)
+            x = nn.relu(x)
         return x
 
 
@@ -68,16 +84,19 @@ class MLP(Torso):
     Args:
         hidden: The layers' sizes. Each is followed by ReLU.
         layer_norm: Whether LayerNorm comes before each ReLU.
+        dtype: What the layers compute in: "float32", or "bfloat16", which halves the size of the activations on an
+            accelerator. The weights, LayerNorm's statistics, any memory and the head stay in float32.
 
     Example:
-        >>> agent = jv.DQN(network=jv.MLP((64, 64), layer_norm=True))
+        >>> agent = jv.DQN(network=jv.MLP((64, 64), layer_norm=True, dtype="bfloat16"))
     """
 
     @nn.compact
     def __call__(self, obs: PyTree) -> jax.Array:
-        x = jnp.concatenate([_as_float(x).reshape(len(x), -1) for x in jax.tree.leaves(obs)], -1)
+        x = as_vectors(obs)
         axis = feature_axis(len(x), x.shape[1], self.hidden)
-        return turned(self._dense(x if axis else transposed(x), functools.partial(Dense, axis=axis), axis), axis)
+        layer = functools.partial(Dense, axis=axis, dtype=self.dtype)
+        return turned(self._dense(x if axis else transposed(x), layer, axis), axis)
 
 
 @register
@@ -88,6 +107,7 @@ class ConvNet(Torso):
         hidden: The dense layers' sizes.
         layer_norm: Whether LayerNorm comes before each ReLU.
         convolutions: For each, (channels, kernel size, stride).
+        dtype: What the layers compute in, as in `MLP`.
 
     Example:
         >>> agent = jv.DQN(network=jv.ConvNet((64,), convolutions=[(16, 3, 1), (32, 3, 2)]))
@@ -113,8 +133,9 @@ class ConvNet(Torso):
     @nn.compact
     def __call__(self, obs: PyTree, channels: tuple[int, ...] | None = None) -> jax.Array:
         """`channels` are as in a `Spec`. Without them they lie last, unless the first axis has at most four."""
-        features = Convolutions(self.convolutions, self.layer_norm)(_as_image(obs, channels))
-        return self._dense(features, nn.Dense)  # these lie transposed already, which suits the usual gradient
+        features = Convolutions(self.convolutions, self.layer_norm)(_as_image(obs, channels).astype(self.dtype))
+        # These lie transposed already, which suits the usual gradient.
+        return self._dense(features, functools.partial(nn.Dense, dtype=features.dtype))
 
 
 @register
@@ -122,7 +143,7 @@ class NatureCNN(ConvNet):
     """The Atari network of Mnih et al. (2015).
 
     Args:
-        hidden, layer_norm, convolutions: As in `ConvNet`, with that paper's sizes.
+        hidden, layer_norm, convolutions, dtype: As in `ConvNet`, with that paper's sizes.
 
     Example:
         >>> agent = jv.PQN(network=jv.NatureCNN(layer_norm=True))

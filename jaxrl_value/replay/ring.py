@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 
 from jaxrl_value.backend.control_flow import in_place
-from jaxrl_value.backend.fusion import look_up, stored
+from jaxrl_value.backend.fusion import look_up, settled, stored
 from jaxrl_value.backend.random import below, uniform
 from jaxrl_value.backend.tables import put_row
 from jaxrl_value.backend.trees import PyTree
@@ -149,7 +149,7 @@ class UniformReplay(Component):
         reward, discount, last = returns.n_step(window.reward, window.terminated, cut, gamma)
         later = jnp.stack([jnp.zeros_like(last), last + 1])
         both = ring.frames.read(window.frame[0] + later, window.age[0] + later, env)
-        (obs, mask), (next_obs, next_mask) = (jax.tree.map(lambda x, i=i: x[i], both) for i in range(2))
+        (obs, mask), (next_obs, next_mask) = (settled(jax.tree.map(lambda x, i=i: x[i], both)) for i in range(2))
         extras = jax.tree.map(lambda x: look_up(x, (rows[0], env)), ring.extras)
         return Batch(obs, window.action[0], reward, discount, next_obs, mask, next_mask, weight, index, extras)
 

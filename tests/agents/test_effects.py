@@ -86,6 +86,8 @@ def others(value):
         return [not value]
     if isinstance(value, int | float):
         return [type(value)(value / 2), 2 * value]
+    if value == "float32":
+        return ["bfloat16"]
     if value is None:
         return [0.5, jv.GRU(4)]
     if isinstance(value, nn.RNNCellBase):
@@ -184,6 +186,7 @@ def test_a_label_changes_no_program():
         ("rainbow", {"priority_mix": 0.5}, "needs a memory"),
         ("pqn", {"rollout_steps": 1, "trace_decay": 0.5}, "one step"),
         ("pqn", {"network.hidden": (), "network.layer_norm": True}, "no layers"),
+        ("pqn", {"network.hidden": (), "network.dtype": "bfloat16"}, "no layers"),
         ("sarsa", {"epsilon.fraction": 0, "epsilon.start": 0.5}, "epsilon.fraction is 0"),
         ("sarsa", {"epsilon": jv.Linear(0.2, 0.2), "epsilon.fraction": 0.5}, "starts where it ends"),
         ("sarsa", {"learning_rate": jv.PerVisit(0.1, floor=0.1), "learning_rate.power": 1}, "starts at its floor"),

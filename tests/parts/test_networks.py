@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxrl_value as jv
 from jaxrl_value.backend.convolution import Convolutions, by_slices, native
 from jaxrl_value.backend.dense import affine, feature_axis, turned
-from jaxrl_value.backend.devices import on_cpu
+from jaxrl_value.backend.devices import on_cpu, tuned_for_gpu
 from jaxrl_value.networks.heads import QNetwork, dueling
 from tests.support import KEY
 
@@ -40,7 +40,8 @@ def test_our_dense_layer_has_the_usual_values_and_gradients(shape, axis):
 @pytest.mark.parametrize("head", [jv.Head(), jv.Head(dueling=True, noisy=True, hidden=(12,))])
 def test_a_large_batch_gives_what_its_small_parts_give(head, levels):
     torso, obs = jv.MLP((16, 24), layer_norm=True), jax.random.normal(KEY, (64, 4))
-    assert (feature_axis(64, 4, torso.hidden), feature_axis(8, 4, torso.hidden)) == (0 if on_cpu() else 1, 1)
+    assert feature_axis(64, 4, torso.hidden) == (0 if on_cpu() or tuned_for_gpu() else 1)
+    assert feature_axis(8, 4, torso.hidden) == 1
     network = QNetwork(torso, head, 3, outputs=5 if levels is None else 1)
     params = jax.jit(network.init)(KEY, obs, None, levels)
 
@@ -54,6 +55,36 @@ def test_a_large_batch_gives_what_its_small_parts_give(head, levels):
     parts, predictions = zip(*(gradient(params, part) for part in jnp.split(obs, 8)), strict=True)
     assert_allclose(prediction, np.concatenate(predictions), atol=1e-5)
     jax.tree.map(lambda a, *b: assert_allclose(a, sum(b), atol=2e-4, rtol=1e-4), whole, *parts)
+
+
+@pytest.mark.parametrize(
+    "torso, shape",
+    [(jv.MLP((16, 16), layer_norm=True), (32, 3)), (jv.ConvNet((16,), convolutions=[(4, 2, 1)]), (2, 4, 4, 3))],
+)
+def test_bfloat16_is_what_a_torso_computes_in_and_not_what_it_keeps(torso, shape):
+    rng, narrow = np.random.default_rng(0), torso.clone(dtype=jnp.bfloat16)
+    obs = rng.normal(size=shape).astype("f")
+    like = jax.eval_shape(narrow.init, KEY, obs)
+    assert like == jax.eval_shape(torso.init, KEY, obs)
+    params = jax.tree.map(lambda x: rng.normal(size=x.shape).astype("f"), like)
+    found, wanted = jax.jit(lambda params: (narrow.apply(params, obs), torso.apply(params, obs)))(params)
+    assert found.dtype == jnp.bfloat16
+    assert_allclose(np.asarray(found, "f"), wanted, atol=0.03 * np.max(wanted))
+
+
+def test_a_policy_keeps_its_dtype_in_a_file_and_starts_runs_of_another(tmp_path):
+    agent, spec = jv.PQN(network=jv.MLP((4,), dtype="bfloat16")), jv.Spec.of(jnp.zeros(2), 2)
+    like = jax.eval_shape(lambda: agent.policy(agent.init(KEY, spec)))
+    jax.tree.map(lambda x: np.ones(x.shape, x.dtype), like).save(tmp_path / "policy.npz")
+    policy = jv.load_policy(tmp_path / "policy.npz")
+    assert policy.network.torso.dtype == "bfloat16"
+    assert agent.replace(network=jv.MLP((4,))).inheritance(policy, spec)[0] is policy.params
+
+
+@pytest.mark.parametrize("dtype", ["float16", "half a float", None, 16])
+def test_other_dtypes_are_refused(dtype):
+    with pytest.raises(jv.InputError, match="must be float32 or bfloat16"):
+        jv.MLP(dtype=dtype).check()
 
 
 def test_dueling():
