@@ -1,6 +1,7 @@
 """Our side, through the public API."""
 
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +25,7 @@ def tabular(s: Settings) -> Trial:
     return _training(s, agent, jv.make_env("FrozenLake-v1"), s.num_envs)
 
 
-def dqn(s: Settings) -> Trial:
+def dqn(s: Settings, variant: Callable[[jv.DQN], jv.DQN] = lambda agent: agent) -> Trial:
     agent = jv.DQN(
         network=jv.NatureCNN() if s.hidden is None else jv.MLP(tuple(s.hidden)),
         value=jv.Scalar(huber=s.huber),
@@ -34,7 +35,7 @@ def dqn(s: Settings) -> Trial:
         reward_clip=1.0 if s.hidden is None else None,
         **_fields(s, "batch_size", "updates_per_step", "warmup_steps", "target_period", "max_grad_norm"),
     )
-    return _training(s, agent, jv.make_env(s.env), s.warmup_steps + 8 * s.num_envs)
+    return _training(s, variant(agent), jv.make_env(s.env), s.warmup_steps + 8 * s.num_envs)
 
 
 def pqn(s: Settings, **layers: Any) -> Trial:
