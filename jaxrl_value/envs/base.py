@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl_value.backend.control_flow import refresh, select
+from jaxrl_value.backend.control_flow import select, unless_idle
 from jaxrl_value.backend.devices import is_one_kernel
 from jaxrl_value.backend.kernels import redo_rows
 from jaxrl_value.backend.random import split
@@ -139,7 +139,7 @@ class Env(Node, kw_only=True):
         """Start new episodes where `done`. On a CPU, a step on which none ends computes no reset."""
         if is_one_kernel() and self.unwrapped.starts_from_keys:
             return redo_rows(done, type(self).reset_each, self, split(key, len(done)), timestep)
-        return refresh(jnp.any(done), lambda old: select(done, self.reset(key, len(done)), old), timestep)
+        return unless_idle(jnp.any(done), lambda old: select(done, self.reset(key, len(done)), old), timestep)
 
     def next_timestep(self, key: jax.Array, outcome: Outcome, done: jax.Array) -> TimeStep:
         """The timestep after `outcome`, with new episodes where `done`."""
