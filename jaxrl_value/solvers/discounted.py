@@ -1,5 +1,6 @@
 """Solving a concrete problem whose discount is below 1. Each step is chosen by what it costs and has lately gained."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -22,7 +23,7 @@ from jaxrl_value.solvers.bellman import (
     sweep,
     zeros,
 )
-from jaxrl_value.solvers.equations import Band, Equations, Solver
+from jaxrl_value.solvers.equations import Band, Equations, Solver, factoring_cost
 from jaxrl_value.solvers.iterative import iterate, sweep_to
 from jaxrl_value.solvers.matrix import Matrix
 from jaxrl_value.solvers.policy_iteration import policy_iteration
@@ -95,9 +96,9 @@ def _by_policies(problem: Problem, v: np.ndarray, tol: float, limit: int, freely
         error = enclose(problem, before, v)
         if error.bound <= tol or error.stalled or done >= limit:
             return Estimate(v + error.shift, error.bound, done)
-        states = search.states(v - before, error.bound) if search and done + 2 <= limit else None
+        states = search.states(v - before, error.bound, evaluation.solved) if search and done + 2 <= limit else None
         if states is not None and (part := focus.isolate(problem, v, states)):
-            v[states] = _by_policies(part, v[states], tol / 8, MOST_CALLS, True, False).v
+            v[states] = _by_policies(part, v[states], tol * (1 - problem.discounts[1]) / 4, MOST_CALLS, True, False).v
             v, done = backup(problem, v), done + 1  # the other states hear the news
             continue
         swept, (v, cost) = v, evaluation.run(v, policy, error.bound)
@@ -122,7 +123,7 @@ class _Evaluation:
     def __init__(self, problem: Problem, tol: float, freely: bool) -> None:
         self.problem, self.tol, self.freely = problem, tol, freely
         self.policy: np.ndarray | None = None
-        self.chain, self.equations = problem, Equations()
+        self.chain, self.equations, self.solved = problem, Equations(), False
         self.changed, self.settling = np.inf, True  # whether fewer and fewer actions change
         self.stays, self.usual, self.spent, self.price = 0, 4, 0.0, 0.0
 
@@ -138,7 +139,7 @@ class _Evaluation:
         setting_up = ROUND + problem.reward.size + 3 * chain.steps.size + 20 * len(v)
         improving = setting_up + problem.steps.size + 2 * problem.reward.size
         self.spent += improving if changed < len(v) else -improving * choice  # the first policy is a poor one
-        self.settling, self.changed = changed < 0.75 * self.changed, changed
+        self.settling, self.changed = changed < max(0.75 * self.changed, len(v) / 100), changed
         budget = PATIENCE * improving / cost * 2 ** min(self.stays, 10)
         target = max(self.tol / 2, bound * min(0.1, 0.1 * changed / len(v)) * choice)
         done, times, last = 0, int(budget if self.usual > budget / 2 else self.usual), bound
@@ -158,17 +159,26 @@ class _Evaluation:
                 return v, setting_up + done * cost
             times = int(min(math.log(target / last) / rate, budget - done, 8 * done)) + 1
 
+    @functools.cached_property
+    def _general_price(self) -> float:
+        """One policy's is taken for that of all."""
+        return factoring_cost(self.chain.steps.whole)
+
     def _solver(self, sweeping: float, cost: float) -> Solver | None:
         """A solver of the chain's equations, if it is due and costs much less than the `sweeping` that is left."""
         steps = self.chain.steps
-        affordable = min(self.spent * (RENT if self.settling else 1 / RENT), sweeping / 3)
+        affordable = min(self.spent * (RENT if self.settling else 1 / RENT), sweeping / (3 if self.stays < 2 else 1.5))
         if affordable < max(self.price, LEAST_BAND * len(self.chain.reward)):
             return None
         band = Band.of(steps.whole)
-        self.price = min(band.cost(), SLOW * cost)
+        if not band.is_cheap() and affordable < (least := 2000 * len(self.chain.reward)):  # not even worth a price
+            self.price = least
+            return None
+        self.price = min(band.cost() if band.is_cheap() else self._general_price, SLOW * cost)
         if affordable < self.price:
             return None
-        self.spent = 0.0
+        self.solved = True
+        self.spent = 0.0 if band.is_cheap() else -self.price / 2  # a dear one must be earned again
         return self.equations.of(steps.whole, self.chain.gamma, band)
 
 

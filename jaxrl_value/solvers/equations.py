@@ -134,6 +134,9 @@ class Equations:
 
         matrix = sparse.eye_array(count, format="csr") - gamma * steps.scipy()
         factors: list[Any] = []
+        # The transpose needs no pivots. Its best ordering takes quadratic time if a state has very many links.
+        has_hub = max(np.diff(steps.indptr).max(), np.bincount(steps.indices, minlength=1).max()) > 4 * FAR
+        ordering = {} if has_hub else {"permc_spec": "MMD_AT_PLUS_A", "options": {"SymmetricMode": True}}
         if self.restarts is None:
             affordable = factoring_cost(steps) / KRYLOV / (matrix.nnz + KRYLOV * count) if count > ALWAYS_FACTOR else 0
             self.restarts = int(min(affordable, 50)) if affordable > 3 else 0
@@ -148,9 +151,9 @@ class Equations:
                     return x * scale
                 self.restarts = 0
             try:
-                factors[:] = factors or [linalg.splu(matrix.tocsc())]
+                factors[:] = factors or [linalg.splu(matrix.T, **ordering)]
             except RuntimeError:
                 return np.zeros_like(b)
-            return factors[0].solve(b)
+            return factors[0].solve(b, "T")
 
         return solve

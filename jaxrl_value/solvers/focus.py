@@ -25,19 +25,26 @@ class Focus:
 
     def __init__(self, problem: Problem, tol: float) -> None:
         self.problem, self.calm = problem, tol * (1 - problem.discounts[1]) / 2
+        self.seen = np.zeros(problem.steps.whole.width, bool)  # a front must reach new states
         self.looks, self.bound, self.blocks, self.misses = 0, np.inf, True, 0
 
-    def states(self, change: np.ndarray, bound: float) -> np.ndarray | None:
+    def states(self, change: np.ndarray, bound: float, has_equations: bool) -> np.ndarray | None:
+        """If the model `has_equations` that are worth solving, those carry a front all the way at once."""
         self.looks += 1
         self.blocks &= self.looks <= 2 or bound < self.bound / 2
         self.bound = bound
         if self.blocks and (found := outliers(change)) is not None:
             return found
         self.blocks &= self.looks == 1
-        if self.looks < 4 or self.misses > 2 or 16 * np.count_nonzero(moving := abs(change) > self.calm) > len(change):
+        if has_equations or self.looks < 4 or self.misses > 2:
+            return None
+        if 16 * np.count_nonzero(moving := abs(change) > self.calm) > len(change):
             return None
         found = front(self.backward, moving)
-        self.misses += found is None
+        if found is None or 10 * np.count_nonzero(self.seen[found]) > 9 * len(found):
+            self.misses += 1
+            return None
+        self.seen[found], self.misses = True, 0
         return found
 
     @functools.cached_property
