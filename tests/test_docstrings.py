@@ -14,7 +14,7 @@ import jaxrl_value as jv
 from jaxrl_value.agents import recipes
 from jaxrl_value.parts import registry
 
-NOT_MADE_BY_USERS = "InputError", "Run", "Runs", "SearchResult", "Spec", "TrainState"
+NOT_MADE_BY_USERS = "InputError", "Run", "Runs", "SearchResult", "Solution", "Spec", "TrainState"
 
 
 @pytest.mark.parametrize("name", jv.__all__)

@@ -66,7 +66,10 @@ def _batching(program: ClosedJaxpr, plain: Callable[..., PyTree], width: int) ->
         if width > 1 or size < 3:
 
             def one(own: list[Any]) -> list[jax.Array]:
-                return call(*(x if mine is None else mine for x, mine in zip(leaves, own, strict=True)))
+                alone = _batching(
+                    program, plain, width
+                )  # not `call`: a cycle would keep JAX's copies of old data alive
+                return alone(*(x if mine is None else mine for x, mine in zip(leaves, own, strict=True)))
 
             found = jax.lax.map(one, [x if varies else None for x, varies in zip(leaves, batched, strict=True)])
             return found, [True] * len(found)

@@ -31,7 +31,7 @@ from jaxrl_value.solvers.problems import for_jax
 
 # Costs are counted in the nonzeros that a sweep reads in the same time.
 CALL = 12_000  # of one backup in Python, whatever its size
-ROUND = 130_000  # likewise, of finding a policy and setting it up
+ROUND = 120_000  # likewise, of finding a policy and setting it up
 LEAST_BAND = 100  # for each state, of the narrowest equations
 MOST_CALLS = 30_000  # sweeps of a small model, after which compiling them pays
 WORTH_AN_ACCELERATOR = 5_000_000  # nonzeros
@@ -45,7 +45,8 @@ MOST_PAIRS = 16  # of sweeps between two looks at the error
 def solve_discounted(problem: Problem, method: str, tol: float, max_iterations: int) -> Estimate:
     """The values by `method`."""
     v = zeros(problem)
-    if method == "policy_iteration" or (method == "auto" and len(v) <= TINY and isinstance(problem.steps, Matrix)):
+    contracts, is_stored = problem.discounts[1] < 1, isinstance(problem.steps, Matrix)  # γ may be 1 but for rounding
+    if method == "policy_iteration" or (method == "auto" and is_stored and (len(v) <= TINY or not contracts)):
         v, iterations = policy_iteration(problem, v, greedy(problem, v)[1], max_iterations)
         backed_up = backup(problem, v)
         error = enclose(problem, v, backed_up)
@@ -59,7 +60,7 @@ def solve_discounted(problem: Problem, method: str, tol: float, max_iterations: 
         if found.bound <= tol or found.iterations < budget or budget == limit:
             return found
         v, done = found.v, budget
-    if method == "value_iteration":
+    if method == "value_iteration" or not contracts:
         found = by_values(problem, v, tol, limit - done)
     else:
         found = _by_policies(problem, v, tol, limit - done, freely=method == "auto")
@@ -103,14 +104,14 @@ def _by_policies(problem: Problem, v: np.ndarray, tol: float, limit: int, freely
             continue
         swept, (v, cost) = v, evaluation.run(v, policy, error.bound)
         # Where news must cross the model one improvement at a time, as in a maze, full sweeps carry it faster.
-        gained = (
-            abs(v - swept).sum() * (CALL + problem.steps.size + 2 * problem.reward.size)
-            > abs(swept - before).sum() * cost
-        )
-        pairs = min(
-            pairs // 4 if gained or evaluation.settling else 4 * pairs + 1, 4 * MOST_PAIRS, (limit - done - 1) // 2
-        )
+        gained = evaluation.settling or abs(v - swept).sum() * _cost(problem) > abs(swept - before).sum() * cost
+        pairs = min(pairs // 4 if gained else 4 * pairs + 1, 4 * MOST_PAIRS, (limit - done - 1) // 2)
         v, done = sweep(problem, v, pairs), done + 2 * pairs
+
+
+def _cost(problem: Problem) -> float:
+    """That of one backup."""
+    return CALL + problem.steps.size + 2 * problem.reward.size
 
 
 class _Evaluation:
@@ -137,7 +138,7 @@ class _Evaluation:
         self.policy, self.stays, chain = policy, self.stays + 1 if 2000 * changed < len(v) else 0, self.chain
         cost = CALL / 4 + chain.steps.size + len(v)
         setting_up = ROUND + problem.reward.size + 3 * chain.steps.size + 20 * len(v)
-        improving = setting_up + problem.steps.size + 2 * problem.reward.size
+        improving = setting_up + _cost(problem)
         self.spent += improving if changed < len(v) else -improving * choice  # the first policy is a poor one
         self.settling, self.changed = changed < max(0.75 * self.changed, len(v) / 100), changed
         budget = PATIENCE * improving / cost * 2 ** min(self.stays, 10)

@@ -237,3 +237,10 @@ def test_a_long_queue_without_discount_is_not_swept():
     targets = here.argsort()[np.clip(here[:, None, None] + np.array([[1, -1]] * 2), 0, 2999)]
     found = solve(MDP.from_outcomes(targets, [[[0.6, 0.4], [0.25, 0.75]]], -1, here[targets] == 0), 1)
     assert found.iterations < 10 and found.v[here == 1000] == pytest.approx(-2000)
+
+
+@pytest.mark.parametrize("method", ["auto", "iterative"])
+def test_a_discount_that_only_rounding_tells_from_one(method):
+    here = np.arange(300)
+    chain = certain(np.minimum(here + 1, 299)[:, None], here < 299)
+    assert_allclose(evaluate_policy(chain, 0 * here, 1 - 2**-53, method=method).v, here[::-1])
