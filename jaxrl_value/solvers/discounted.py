@@ -105,7 +105,9 @@ def _by_policies(problem: Problem, v: np.ndarray, tol: float, limit: int, freely
         swept, (v, cost) = v, evaluation.run(v, policy, error.bound)
         # Where news must cross the model one improvement at a time, as in a maze, full sweeps carry it faster.
         gained = evaluation.settling or abs(v - swept).sum() * _cost(problem) > abs(swept - before).sum() * cost
-        pairs = min(pairs // 4 if gained else 4 * pairs + 1, 4 * MOST_PAIRS, (limit - done - 1) // 2)
+        # In a small model they also cost less than a round's own overhead, while the policy is far from settled.
+        fewest = int(4 * ROUND / _cost(problem)) * (10 * evaluation.changed > len(v) and not evaluation.solved)
+        pairs = min(max(pairs // 4 if gained else 4 * pairs + 1, fewest), 4 * MOST_PAIRS, (limit - done - 1) // 2)
         v, done = sweep(problem, v, pairs), done + 2 * pairs
 
 
