@@ -11,6 +11,13 @@ ALWAYS_FACTOR = 1000  # states up to which even dense LU factors are cheap
 MOST_BAND = 30_000_000  # numbers
 KRYLOV = 50  # steps before a restart
 FAR, MOST_HUBS = 64, 16
+_SYMMETRIC = {
+    "permc_spec": "MMD_AT_PLUS_A",
+    "diag_pivot_thresh": 0,
+    "relax": 1,
+    "panel_size": 4,
+    "options": {"SymmetricMode": True, "Equil": False},
+}
 
 Solver = Callable[[np.ndarray], np.ndarray]
 
@@ -130,13 +137,12 @@ class Equations:
             return band.solver(gamma)
         from scipy import sparse
         from scipy.sparse import linalg
-        from threadpoolctl import threadpool_limits
 
         matrix = sparse.eye_array(count, format="csr") - gamma * steps.scipy()
         factors: list[Any] = []
         # The transpose needs no pivots. Its best ordering takes quadratic time if a state has very many links.
         has_hub = max(np.diff(steps.indptr).max(), np.bincount(steps.indices, minlength=1).max()) > 4 * FAR
-        ordering = {} if has_hub else {"permc_spec": "MMD_AT_PLUS_A", "options": {"SymmetricMode": True}}
+        ordering = {} if has_hub else _SYMMETRIC
         if self.restarts is None:
             affordable = factoring_cost(steps) / KRYLOV / (matrix.nnz + KRYLOV * count) if count > ALWAYS_FACTOR else 0
             self.restarts = int(min(affordable, 50)) if affordable > 3 else 0
@@ -145,6 +151,8 @@ class Equations:
             if not (scale := abs(b).max()):
                 return b
             if self.restarts:
+                from threadpoolctl import threadpool_limits
+
                 with threadpool_limits(1):  # on a busy machine, the threads of short products wait for each other
                     x = linalg.gcrotmk(matrix, b / scale, rtol=1e-7, maxiter=self.restarts, m=KRYLOV)[0]
                 if abs(matrix @ x - b / scale).max() < 1e-3:
