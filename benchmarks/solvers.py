@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import statistics
 import sys
 from pathlib import Path
@@ -64,6 +65,7 @@ def report(cases: list[dict[str, Any]]) -> str:
             ratio(case, "median_seconds"),
             ratio(case, "first_call"),
         )
+        first = first if case["family"] in FAMILIES else math.nan  # mdpax's first call is a single sweep
         cells = f"{ours['median_seconds']:.3g} s", fastest, f"{repeated:.2f}×", f"{ours['first_call']:.3g} s"
         rows.append(
             [case["family"], f"{case['states']:,}", *cells, f"{first:.2f}×", f"{ours['peak_bytes'] / 1e6:,.0f} MB"]
