@@ -44,7 +44,7 @@ def in_one_kernel(function: Callable[..., PyTree], *arguments: PyTree, width: in
     leaves, structure = jax.tree.flatten(arguments)
 
     def flat(*leaves: Any) -> PyTree:
-        return function(*structure.unflatten(leaves))
+        return function(*jax.tree.unflatten(structure, leaves))
 
     with as_one_kernel():
         program, like = jax.make_jaxpr(lambda *leaves: flat(*leaves), return_shape=True)(*leaves)
@@ -104,7 +104,7 @@ def _marked(program: ClosedJaxpr, leaves: tuple[Any, ...]) -> list[jax.Array]:
     is_written = [False] * (len(leaves) - len(results))
     is_written += [x.aval.size > 256 and id(x) not in arguments and not hasattr(x, "val") for x in results]
 
-    def kernel(filled: list[Any]) -> tuple[list[jax.Array], jax.Array]:
+    def kernel(filled: list[Any]) -> tuple[list[jax.Array], Any]:
         unsure = (x for x, written in zip(filled, is_written, strict=True) if x is not None and not written)
         firsts = ((jax.random.key_data(x) if is_key(x) else x).ravel()[0] for x in unsure)
         given = (jnp.zeros_like(old) if x is None else x for x, old in zip(filled, leaves, strict=True))

@@ -34,7 +34,7 @@ def from_arrays(transitions: Any, rewards: Any, terminal: Any, action_first: boo
     _check_layout(transitions, dense, paid, action_first)
     if action_first:
         _check_vectors(rewards, dense.shape[:2])
-    check_size(len(dense), dense.shape[1], max(np.count_nonzero(dense), 1))
+    check_size(len(dense), dense.shape[1], max(int(np.count_nonzero(dense)), 1))
     shape, paid = dense.shape[:2], numbers("R", paid, dense.shape)
     state, action, successor = index = np.nonzero(dense)
     entries = state * shape[1] + action, successor, dense[index]

@@ -222,7 +222,7 @@ class MDP:
         if next_state.ndim != 3:
             raise InputError(f"next_state must have shape [states, actions, outcomes], not {next_state.shape}.")
         shape = next_state.shape
-        checks.check_size(*shape[:2], math.prod(shape))
+        checks.check_size(shape[0], shape[1], math.prod(shape))
         chances, paid = checks.numbers("probability", probability, shape), checks.numbers("reward", reward, shape)
         outcomes = Padded(Outcomes(next_state, chances, paid, checks.mask("terminal", terminal, shape)))
         names = {"name": name, "state_names": state_names, "action_names": action_names}

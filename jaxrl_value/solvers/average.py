@@ -72,8 +72,8 @@ def solve_average(
     if chain.is_sound:
         gains, h = chain.refine(followed, gain, h)
         bias_bound = chain.bias_bound(followed, gains, h, off) + np.finfo(float).eps * abs(h).max()
-    gain, bound = _enclose(exact, followed, h, off)
-    return Average(gain, bound, h.astype(float), float(bias_bound), policy, done)
+    middle, bound = _enclose(exact, followed, h, off)
+    return Average(middle, bound, h.astype(float), float(bias_bound), policy, done)
 
 
 def _enclose(problem: Problem, followed: Problem, h: np.ndarray, off: Any) -> tuple[float, float]:

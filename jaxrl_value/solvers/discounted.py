@@ -133,7 +133,7 @@ class _Evaluation:
     def run(self, v: np.ndarray, policy: np.ndarray, bound: float) -> tuple[np.ndarray, float]:
         """Values nearer to those of `policy`, and what they cost."""
         problem, choice = self.problem, has_choice(self.problem)
-        changed = len(v) if self.policy is None else np.count_nonzero(policy != self.policy)
+        changed = len(v) if self.policy is None else int(np.count_nonzero(policy != self.policy))
         if changed:
             self.chain = follow(problem, policy) if choice else problem
             self.sweeper = _sweeper(self.chain)

@@ -75,7 +75,7 @@ def prepare(mdp: MDP, dtype: Any) -> Prepared:
     if probability is not given or probability.min() < 0 or (legal & (abs(total - 1) > _unit(width, dtype) / 2)).any():
         checks.normalize(probability := probability.copy(), place, totals)
     if not 0 <= next_state.min() <= next_state.max() < mdp.num_states or next_state.dtype != np.int32:
-        next_state = checks.successors(next_state, np.True_, next_state, mdp.num_states, place)
+        next_state = checks.successors(next_state, np.array(True), next_state, mdp.num_states, place)
     gain, loss = paid.max().astype(dtype), -paid.min().astype(dtype)
     if not max(gain, loss) <= checks.MAX_REWARD:
         checks.check_rewards(paid, place)
