@@ -57,10 +57,10 @@ def move_cells(
     count, cells = jnp.ones_like(targets), stored(cells) if is_one_kernel() else cells
     if scratch is not None:
         scratch = _add_at(scratch, cells, count)
-        count = stored(scratch.at[cells].get(**VALID))
+        count = stored(take_cells(scratch, cells))
         scratch = _add_at(scratch, cells, -jnp.sign(count))  # reads `count`, so that it cannot come first
-    now = None if visits is None else stored(visits.at[cells].get(**VALID) + 1)
-    shares = stored(step(table.at[cells].get(**VALID), targets, now) / count)
+    now = None if visits is None else stored(take_cells(visits, cells) + 1)
+    shares = stored(step(take_cells(table, cells), targets, now) / count)
     visits = None if now is None else _add_at(visits, cells, now, replace=True)
     return _add_at(table, cells, shares), visits, scratch
 
