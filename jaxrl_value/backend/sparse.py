@@ -1,6 +1,7 @@
 """SciPy's own sparse kernels without its checks and allocations, which cost more than a small product does."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,12 +27,14 @@ class CSR(NamedTuple):
         matrix.data, matrix.indices, matrix.indptr = self[:3]
         return matrix
 
-    def add_product(self, x: np.ndarray, out: np.ndarray) -> np.ndarray:
-        """`out += self @ x`, for a contiguous vector `out` that does not overlap `x`."""
+    def adder(self) -> Callable[[np.ndarray, np.ndarray], object]:
+        """A function of `x` and `out` that does `out += self @ x`, for a contiguous `out` that does not overlap `x`."""
         if product := _kernel("csr_matvec"):
-            product(len(out), self.width, self.indptr, self.indices, self.data, x, out)
-        else:
-            out += self.scipy() @ x
+            return functools.partial(product, len(self.indptr) - 1, self.width, self.indptr, self.indices, self.data)
+        return lambda x, out: np.add(out, self.scipy() @ x, out)
+
+    def add_product(self, x: np.ndarray, out: np.ndarray) -> np.ndarray:
+        self.adder()(x, out)
         return out
 
     def times(self, x: np.ndarray) -> np.ndarray:

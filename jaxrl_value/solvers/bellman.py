@@ -122,7 +122,21 @@ def greedy(problem: Problem, v: Array) -> tuple[Array, Array]:
 
 def sweep(problem: Problem, v: Array, pairs: Array) -> Array:
     """Twice `pairs` backups. In XLA, two at a time swap their buffers, where one alone would be copied back."""
+    if isinstance(problem.steps, Matrix) and len(problem.steps.blocks) == 1 and pairs > 1:
+        return _sweep_in_place(problem, v, 2 * pairs)
     return repeat(pairs, lambda v: backup(problem, backup(problem, v)), v)
+
+
+def _sweep_in_place(problem: Problem, v: np.ndarray, times: int) -> np.ndarray:
+    """The same numbers with fewer calls and new arrays, which take half of a small model's time."""
+    add, q = problem.steps.whole.adder(), np.empty_like(problem.reward, order="C")
+    flat, best = q.ravel(), problem.choices.best
+    for _ in range(times):
+        discounted = problem.gamma * v  # with one action, `v` is a view of `q`
+        q[...] = problem.reward
+        add(discounted, flat)
+        v = best(q)
+    return v
 
 
 def induct(problem: Problem, steps: Array) -> Estimate:

@@ -15,8 +15,9 @@ from jaxrl_value.solvers import graph, ties
 from jaxrl_value.solvers.average import solve_average
 from jaxrl_value.solvers.bellman import Estimate, Problem, action_values, induct
 from jaxrl_value.solvers.choices import states_of
-from jaxrl_value.solvers.discounted import CALL, MOST_CALLS, WORTH_AN_ACCELERATOR, solve_discounted, uses_accelerator
+from jaxrl_value.solvers.discounted import MOST_CALLS, WORTH_AN_ACCELERATOR, solve_discounted, uses_accelerator
 from jaxrl_value.solvers.episodic import Episodic
+from jaxrl_value.solvers.evaluation import CALL
 from jaxrl_value.solvers.matrix import Matrix
 from jaxrl_value.solvers.problems import Prepared, discounted, for_jax, prepare, prepared, under_policy
 from jaxrl_value.solvers.questions import Question, Scattered, Solution, input_error, read_off, with_input_error

@@ -98,24 +98,23 @@ class Matrix:
 
         return Matrix(self.map(one), (len(policy), 1))
 
-    def sweeper(self, reward: np.ndarray, gamma: float) -> Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]:
-        """With one choice in each state: a function that backs values up a number of times, and gives the last two."""
-        scaled = self.map(lambda block: block._replace(matrix=block.matrix._replace(data=gamma * block.matrix.data)))
-        chain = Matrix(scaled, self.shape)
+    def affine(self, offset: np.ndarray, factor: float) -> Callable[[np.ndarray, np.ndarray], object]:
+        """With one choice in each state: a function of `v` and `out` that sets `out = offset + factor * self @ v`."""
 
-        def run(v: np.ndarray, times: int) -> tuple[np.ndarray, np.ndarray]:
-            def one(block: Block) -> None:
-                (out := before[block.states])[...] = reward[block.states]
-                block.matrix.add_product(v, out)
+        def of_block(block: Block) -> Callable[[np.ndarray, np.ndarray], None]:
+            add, first = block.matrix._replace(data=factor * block.matrix.data).adder(), offset[block.states]
 
-            before, v = np.empty_like(v), v.copy()
-            step = functools.partial(chain.map, one) if len(scaled) > 1 else functools.partial(one, scaled[0])
-            for _ in range(times):
-                step()
-                before, v = v, before
-            return before, v
+            def run(v: np.ndarray, out: np.ndarray) -> None:
+                out[...] = first
+                add(v, out)
 
-        return run
+            return run
+
+        runs = self.map(of_block)
+        if len(runs) == 1:
+            return runs[0]
+        by_start = {block.states.start: run for block, run in zip(self.blocks, runs, strict=True)}
+        return lambda v, out: self.map(lambda block: by_start[block.states.start](v, out[block.states]))
 
 
 def rows_of(matrix: CSR) -> Rows:

@@ -71,7 +71,7 @@ def break_ties(
     if horizon is None:
         w, baseline = _from_below(w, error), 0 * baseline
         if affordable:
-            w = _settle(shifted, w, error < np.inf, iterations_left, min(affordable, 1000 + 4 * len(w)))
+            w = _settle(shifted, w, doubt, error < np.inf, iterations_left, min(affordable, 1000 + 4 * len(w)))
     elif horizon <= affordable:
         w = induct(normalize(problem), horizon - 1).v - baseline
     return graph.way_out(problem, _tied(shifted, w, abs(baseline)), reward > 0)[1]
@@ -163,8 +163,8 @@ def _from_below(v: Array, error: Array) -> Array:
     return xp.where(abs(v) <= error, 0, v - error)
 
 
-def _settle(problem: Problem, v: Array, wanted: Array, iterations_left: Array, most: Array) -> Array:
-    """Sweep until no value changes, or all change alike where that favours no action.
+def _settle(problem: Problem, v: Array, doubt: Array, wanted: Array, iterations_left: Array, most: Array) -> Array:
+    """Sweep until no value changes, or all change alike where that favours no action, or no `doubt` is left.
 
     Rounded backups are monotone, so from below they reach the same values whatever the first solve's tolerance was.
     """
@@ -176,10 +176,18 @@ def _settle(problem: Problem, v: Array, wanted: Array, iterations_left: Array, m
         after = sweep(problem, before, PAIRS)
         low, high = (after - before).min(), (after - before).max()
         alike = _ends_evenly(problem) & (high - low <= unit * abs(after).min())
-        return after, done + 2 * PAIRS, alike | ((low == 0) & (high == 0))
+        spread = xp.where(_ends_evenly(problem), high - low, xp.maximum(high, 0) - xp.minimum(low, 0))
+        doubt_left = _in_doubt(problem, after, spread / xp.maximum(1 - problem.discounts[1], 1e-100))
+        return after, done + 2 * PAIRS, alike | ((low == 0) & (high == 0)) | ~(doubt & doubt_left).any()
 
     start = v, xp.int32(0), xp.asarray(False)
     return while_loop(lambda carry: (carry[1] + 2 * PAIRS <= sweeps) & ~carry[2], one_round, start)[0]
+
+
+def _in_doubt(problem: Problem, v: Array, error: Array) -> Array:
+    """The states whose best action could change if the values moved by `error` against each other."""
+    q, choices = action_values(problem, v), problem.choices
+    return choices.count(q >= choices.spread(choices.best(q) - error - rounding(problem, v))) > 1
 
 
 def _tied(problem: Problem, v: Array, unresolved: Array) -> Array:

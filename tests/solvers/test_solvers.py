@@ -244,3 +244,16 @@ def test_a_discount_that_only_rounding_tells_from_one(method):
     here = np.arange(300)
     chain = certain(np.minimum(here + 1, 299)[:, None], here < 299)
     assert_allclose(evaluate_policy(chain, 0 * here, 1 - 2**-53, method=method).v, here[::-1])
+
+
+def test_a_chain_amended_in_a_few_states_sweeps_like_one_made_anew():
+    rng, count = np.random.default_rng(0), chains.FEWEST_AMENDED
+    mdp = jv.make_env("RandomMDP", num_states=count, num_actions=3, num_outcomes=2).mdp
+    problem = problems.discounted(problems.prepared(mdp).problem, 0.9)
+    v, policy, chain = rng.random(count), rng.integers(3, size=count), None
+    for changed in 0, 5, 50, count:
+        policy = np.append(rng.integers(3, size=changed), policy[changed:])
+        chain, where = chains.Chain(problem, policy, chain), (np.arange(count), policy)
+        wanted = (mdp.probability[where] * (mdp.reward[where] + 0.9 * v[mdp.next_state[where]])).sum(1)
+        np.testing.assert_allclose(chain.sweep(v, 1)[1], wanted, atol=1e-12)
+        assert (chain.base[0] is policy) == (changed in (0, count))
