@@ -188,7 +188,9 @@ class DeepAgent(Agent, kw_only=True):
         if remembered.keys() & (t.extras or {}):
             raise InputError(f"The extra {MEMORY!r} is the agent's own. Give yours another name.")
         t = t._replace(reward=jnp.float32(t.reward), extras=(t.extras or {}) | remembered or None)
-        return state.replace(seen=state.seen.observe(t.reward, t.terminated, self.gamma)), t
+        if self.normalize_returns or type(self.value).fitted is not Value.fitted:  # nothing else reads the returns
+            return state.replace(seen=state.seen.observe(t.reward, t.terminated, self.gamma)), t
+        return state.replace(seen=state.seen.observe_rewards(t.reward)), t
 
     # Acting
 

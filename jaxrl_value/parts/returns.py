@@ -73,15 +73,18 @@ class ReturnRange(struct.PyTreeNode):
     def start(cls, num_envs: int) -> "ReturnRange":
         return cls(jnp.zeros(2, jnp.float32), jnp.zeros((2, num_envs), jnp.float32), jnp.zeros(2, jnp.float32))
 
+    def observe_rewards(self, reward: jax.Array) -> "ReturnRange":
+        """Take in only the size of one step's rewards, and leave the bounds on returns as they are."""
+        return self.replace(reward=jnp.maximum(self.reward, jnp.abs(reward).max()))
+
     def observe(self, reward: jax.Array, terminated: jax.Array, gamma: jax.Array | float) -> "ReturnRange":
-        signed = np.array([[1], [-1]], np.float32) * reward
-        peak = jnp.maximum(self.reward, signed.max(1))
-        streak = jnp.clip(self.streak + signed, 0, (peak * horizon(gamma))[:, None])
+        peak = jnp.maximum(self.reward, _signed(reward).max(1))
+        streak = jnp.clip(self.streak + _signed(reward), 0, (peak * horizon(gamma))[:, None])
         return ReturnRange(peak, jnp.where(terminated, 0, streak), jnp.maximum(self.bound, streak.max(1)))
 
     def cover(self, reward: jax.Array, discount: jax.Array, gamma: jax.Array | float) -> "ReturnRange":
         """Take in steps whose order is unknown, so that any reward but a final one may repeat for ever."""
-        signed = jnp.maximum(np.array([[1], [-1]], np.float32) * reward, 0)
+        signed = jnp.maximum(_signed(reward), 0)
         bound = (signed * (discount > 0)).max(1) * horizon(gamma) + (signed * (discount == 0)).max(1)
         return self.replace(reward=jnp.maximum(self.reward, signed.max(1)), bound=jnp.maximum(self.bound, bound))
 
@@ -90,6 +93,10 @@ class ReturnRange(struct.PyTreeNode):
         """The larger bound, or 1 until some reward is seen."""
         size = jnp.maximum(self.bound[0], self.bound[1])
         return jnp.where(size > 0, size, 1.0)
+
+
+def _signed(reward: jax.Array) -> jax.Array:
+    return np.array([[1], [-1]], np.float32) * reward
 
 
 def horizon(gamma: jax.Array | float) -> jax.Array:
