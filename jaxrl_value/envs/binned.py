@@ -43,6 +43,8 @@ class BinnedEnv(ObservationWrapper, kw_only=True):
             low = high = np.zeros(axes)
         if not np.all((low < high) & (high - low < 1e30)):
             raise InputError(f"bins needs finite bounds=(low, high) for the {axes} axes, low < high; got {bounds}.")
+        if axes == 2 and isinstance(bounds, list) and all(isinstance(x, tuple) and x[0] < x[-1] for x in bounds):
+            raise InputError(f"bounds={bounds} looks like a range for each axis. Pass the tuple (lows, highs).")
         grid = Bins(bins, tuple(low.tolist()), tuple(high.tolist()), spec.leaves[0].dtype.name)
         cells = Spec.of(np.int32(0), spec.num_actions, math.prod(bins), spec.masked, spec.max_steps)
         return cls(

@@ -53,11 +53,13 @@ class Adapter(gymnasium.Wrapper):
             operator.itemgetter(0) if spaces[0] is tree else functools.partial(jax.tree.unflatten, structure)
         )
         self._parts = list(zip(paths_of(tree), spaces, strict=True))
-        self.has_float64 = any(space.dtype == np.float64 for space in spaces)
+        self.wide = [
+            isinstance(space, gymnasium.spaces.Box) and not np.can_cast(space.dtype, np.float32) for space in spaces
+        ]  # whether each array can hold what float32 cannot
         self.mask_paths = [path for path in mask_paths(paths_of(tree)) if path == (MASK,) or not legacy_masks]
         self._mask_keys = (MASK,) * ((MASK,) not in self.mask_paths) + (MASKS,) * (not legacy_masks)
-        method = env.get_wrapper_attr(MASKS) if env.has_wrapper_attr(MASKS) and not legacy_masks else None
-        self._mask_method = method if callable(method) else None
+        self._mask_attribute = False  # known after a reset, which may be what sets it
+        self._legacy_masks = legacy_masks
         self._masked: bool | None = None
         self.joined_masks = False  # known after a reset
         self._watches: list[_MaskWatch] = []
@@ -72,6 +74,8 @@ class Adapter(gymnasium.Wrapper):
         for watch in self._watches:
             watch.chosen = action
         obs, reward, terminated, truncated, info = self.env.step(self._action(action))
+        if terminated and info.get("TimeLimit.truncated"):  # Gym's way to say that `done` is only a time limit
+            terminated, truncated = False, True
         if truncated and not terminated:
             obs, info = self._successor(obs, info)
         if type(reward) is not float:
@@ -90,7 +94,7 @@ class Adapter(gymnasium.Wrapper):
             for wrapper in _wrappers(self.env)
         ):
             problem = "a wrapper changes the observations and may not change that one"
-        elif self._masked and (self._mask_method or not any(self._masks(info[key], final))):
+        elif self._masked and (self._mask_attribute or not any(self._masks(info[key], final))):
             problem = "its action mask is the next episode's"
         else:
             return info[key], final
@@ -133,8 +137,11 @@ class Adapter(gymnasium.Wrapper):
         for key in self._mask_keys:
             if info.get(key) is not None:
                 yield f"info[{key!r}]", self._read(info[key], key)
-        if self._mask_method:
-            yield f"{MASKS}()", self._read(self._mask_method(), MASKS)
+        if self._masked is None and not self._legacy_masks and self.env.has_wrapper_attr(MASKS):
+            self._mask_attribute = self.env.get_wrapper_attr(MASKS) is not None
+        if self._mask_attribute:
+            mask = self.env.get_wrapper_attr(MASKS)
+            yield f"{MASKS}()", self._read(mask() if callable(mask) else mask, MASKS)
 
     def _read(self, mask: Any, name: str | int) -> np.ndarray:
         """Under sb3-contrib's name, a flat mask is the choices' masks end to end."""

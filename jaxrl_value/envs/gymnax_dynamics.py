@@ -92,6 +92,10 @@ class Wrapped(Dynamics):
     def step(self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree) -> tuple[Any, ...]:
         obs, after, reward, terminated, truncated, info = self.env.step(key, state, action, params)
         ended, cut, following = terminated, truncated, (obs, after)
+        if self.stateful and (time := _time(state)) is not None:  # a wrapper may end an episode and not start the next
+            runs_on = jnp.logical_or(terminated, truncated) & (_time(after) > time)
+            fresh = self.reset(jax.random.fold_in(key, 1), params)
+            following = select(runs_on, jax.tree.map(_like, fresh, following), following)
         if self.lifts:
             obs, after, _, ended, cut, info = self.env.step(key, state, action, _with_limit(params))
         if self.keeps_final:
@@ -100,6 +104,18 @@ class Wrapped(Dynamics):
             reward = jnp.where(jnp.logical_and(cut, jnp.logical_not(ended)), jnp.nan, reward)
         endings = (ended, terminated | truncated) if self.folded else (terminated, truncated)
         return obs, after, reward, *endings, *[following] * self.stateful
+
+
+def _time(state: PyTree) -> Any:
+    """The step count in the state of the innermost environment, or None."""
+    from gymnax.environments.environment import EnvState
+
+    parts = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, EnvState))
+    return next((part.time for part in parts if isinstance(part, EnvState)), None)
+
+
+def _like(x: Any, other: Any) -> jax.Array:
+    return x if is_key(x) else jnp.asarray(x, jnp.result_type(other))
 
 
 def _final(info: dict[str, Any], obs: PyTree) -> PyTree:
@@ -203,7 +219,7 @@ def _probe(env: Any, actions: Discrete, params: PyTree) -> tuple[jax.Array, jax.
     def episode(key: jax.Array) -> Any:
         keys, first = jax.random.split(key, _PROBE_STEPS), env.reset(key, params)[1]
         like = jax.eval_shape(step, first, key)[0]
-        return jax.lax.scan(step, jax.tree.map(lambda x, to: jnp.asarray(x, to.dtype), first, like), keys)[1]
+        return jax.lax.scan(step, jax.tree.map(_like, first, like), keys)[1]
 
     def truncated(limit: jax.Array) -> jax.Array:
         key = jax.random.key(0)

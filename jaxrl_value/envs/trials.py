@@ -41,11 +41,11 @@ def global_draws_undone() -> Iterator[None]:
 
 @global_draws_undone()
 def check_precision(env: Any) -> None:
-    """Refuse large float64 entries, such as time stamps, of whose values float32 merges half or more."""
-    if jax.dtypes.canonicalize_dtype(np.float64) == np.float64 or not env.has_float64:
+    """Refuse large entries, such as time stamps, of whose values float32 merges half or more."""
+    if jax.dtypes.canonicalize_dtype(np.float64) == np.float64 or not any(env.wide):
         return
     first = env.reset(seed=0)[0]
-    large = [(x.dtype == np.float64) & (np.abs(x) >= _LARGE) for x in jax.tree.leaves(first)]
+    large = [wide & (np.abs(x) >= _LARGE) for wide, x in zip(env.wide, jax.tree.leaves(first), strict=True)]
     if not any(map(np.any, large)):
         return
     seen = [jax.tree.leaves(step[0]) for seed in range(EPISODES) for step in episode(env, seed, play=seed)]
@@ -54,6 +54,7 @@ def check_precision(env: Any) -> None:
             values = np.unique(entry.round(3))  # finer differences may be rounding errors
             if 2 * len(np.unique(values.astype(np.float32))) <= len(values):
                 raise InputError(
-                    f"The environment's {place(path)} takes float64 values from {values[0]} to {values[-1]}, which "
-                    "agents cannot tell apart in float32. Subtract an offset, or declare float32 if they do not matter."
+                    f"The environment's {place(path)} takes {values.dtype} values from {values[0]} to {values[-1]}, "
+                    "which agents cannot tell apart in float32. Subtract an offset, or declare float32 if they do not "
+                    "matter."
                 )

@@ -38,8 +38,11 @@ class NetworkPolicy(LearnedPolicy, eq=False):
         return np.ndim(self.unit) > 0
 
     def read(self, obs: PyTree) -> tuple[PyTree, Any]:
-        is_list = isinstance(obs, list) or (isinstance(obs, tuple) and len(obs) > 1)
-        obs, possible = super().read(as_array(obs) if is_list and not self.spaces and len(self.shapes) == 1 else obs)
+        is_list, possible = isinstance(obs, list) or (isinstance(obs, tuple) and len(obs) > 1), np.True_
+        if self.spaces:
+            obs, possible = observations.read(obs, self.spaces, self.shapes)
+        elif is_list and len(self.shapes) == 1:
+            obs = as_array(obs)
         leaves, structure = jax.tree.flatten(obs)
         self.batch_shape(obs)
         parts = zip(map(as_array, leaves), self.dtypes, paths_of(obs), strict=True)

@@ -27,13 +27,17 @@ _FAR = 100  # no observation lies this many times the width of its bounds beyond
 _USE_A_LIST = " Pass a batch of observations as a list, not as a tuple."
 
 
-def read(obs: Any, spaces: Spaces) -> tuple[Any, Any]:
-    """`obs` as agents get it, and for each observation whether it is possible at all. Only traced ones may not be."""
+def read(obs: Any, spaces: Spaces, shapes: Sequence[tuple[int, ...]] = ((),)) -> tuple[Any, Any]:
+    """`obs` as agents get it, and for each observation whether it is possible at all. Only traced ones may not be.
+
+    `shapes` are those of one observation's arrays as agents get them.
+    """
     if states := spaces.positions["state"]:
         obs = _by_position(obs, states)
     if _is_tuple_of_observations(obs) and all(space and not space.shape for space in spaces.discrete):
         _refuse_rows(obs, spaces.paths)
-    parts, possible = parts_of(obs, spaces.paths), np.True_
+    rank = len(first.shape if (first := spaces.discrete[0]) else shapes[0])
+    parts, possible = parts_of(obs, spaces.paths, rank), np.True_
     if spaces.bins:
         parts = [_binned(parts[0], spaces.bins)]
     encoded = []
@@ -53,24 +57,50 @@ def read(obs: Any, spaces: Spaces) -> tuple[Any, Any]:
     ), possible
 
 
-def parts_of(obs: Any, paths: Sequence[Path]) -> list[Any]:
-    """The arrays at `paths`. A batch is an observation whose arrays have more axes, or a list of observations."""
+def parts_of(obs: Any, paths: Sequence[Path], rank: int) -> list[Any]:
+    """The arrays at `paths`, of which the first has `rank` axes.
+
+    A batch is an observation whose arrays have more axes, or a list of observations.
+    """
     in_a_row = list(paths) == [(i,) for i in range(len(paths))]
+    if in_a_row and (hasattr(obs, "shape") or (isinstance(obs, list) and not _holds_observations(obs))):
+        obs = _as_tuple(obs, len(paths), rank)
     try:
         if paths[0] and not isinstance(obs, list) and paths_of(obs) == tuple(paths):
             return [as_array(x) for x in jax.tree.leaves(obs)]
-        if paths[0] and isinstance(obs, list) and isinstance(obs[0], tuple | Mapping):
-            return [as_array(column) for column in zip(*(parts_of(one, paths) for one in obs), strict=True)]
-        if in_a_row and not isinstance(obs, tuple) and not (isinstance(obs, list) and hasattr(obs[0], "shape")):
-            numbers = as_array(obs)
-            obs = tuple(numbers[..., i] for i in range(numbers.shape[-1]))
+        if paths[0] and isinstance(obs, list) and _holds_observations(obs):
+            return [as_array(column) for column in zip(*(parts_of(one, paths, rank) for one in obs), strict=True)]
         parts = [as_array(part_at(obs, path)) for path in paths]
-        if (not in_a_row or len(obs) == len(paths)) and all(x.dtype.kind not in "OSU" for x in parts):
+        if (not in_a_row or (isinstance(obs, tuple) and len(obs) == len(paths))) and all(
+            x.dtype.kind not in "OSU" for x in parts
+        ):
             return parts
     except (LookupError, AttributeError, TypeError, ValueError):
         pass
     wanted = "numbers for " + ", ".join(map(place, paths)) if paths[0] else "a number or an array of numbers"
     raise InputError(f"This policy takes {wanted}, not {obs!r:.200}.{_USE_A_LIST * _is_tuple_of_observations(obs)}")
+
+
+def _holds_observations(obs: list[Any]) -> bool:
+    return bool(obs) and isinstance(obs[0], tuple | Mapping)
+
+
+def _as_tuple(obs: Any, count: int, rank: int) -> Any:
+    """The `count` parts of a tuple that has become an array or lists, as in JSON, alone or in a batch."""
+    try:
+        numbers = as_array(obs)
+    except ValueError:  # the parts differ in shape
+        return tuple(obs)
+    axis = numbers.ndim - 1 - rank
+    fits = axis >= 0 and numbers.shape[axis] == count
+    if isinstance(obs, list) and len(obs) == count and hasattr(obs[0], "shape"):
+        if fits and axis:
+            raise InputError(
+                f"These {count} arrays may be the parts of a batch, or {count} observations. Pass the parts as a "
+                "tuple, or the observations as one array."
+            )
+        return tuple(obs)
+    return tuple(numbers.take(i, axis) for i in range(count)) if fits else obs
 
 
 def _is_tuple_of_observations(obs: Any) -> bool:

@@ -153,3 +153,10 @@ def test_a_policy_takes_the_end_to_end_mask_that_its_environment_gives(where, tm
             policy(0, joined)
     else:
         assert (policy(seen) if where == "observation" else policy(0, joined)).tolist() == [0, 1, 2]
+
+
+def test_a_mask_may_be_a_property():
+    class Plain(Maskable):
+        action_masks = property(Maskable.action_masks)
+
+    assert masks(jv.make_env(Plain)) == masks(jv.make_env(Maskable))

@@ -107,6 +107,19 @@ def echo(obs, **options):
     return jv.make_env((lambda key: (obs, 0), lambda key, state, a: (obs, 0, 0.0, True)), num_actions=2, **options)
 
 
+@pytest.mark.parametrize("shape", [(), (2,), (2, 2)])
+def test_a_tuple_means_the_same_as_lists_and_as_an_array(shape):
+    batch = np.random.default_rng(0).random((2, 2, *shape), np.float32)
+    policy = untrained(echo(tuple(batch[0])))
+    wanted = policy.q_values([tuple(one) for one in batch])
+    for same in batch, batch.tolist(), (batch[:, 0], batch[:, 1]):
+        np.testing.assert_allclose(policy.q_values(same), wanted, atol=1e-6)
+    for same in batch[1], batch[1].tolist(), list(batch[1]):
+        np.testing.assert_allclose(policy.q_values(same), wanted[1], atol=1e-6)
+    with pytest.raises(jv.InputError, match="may be the parts of a batch"):
+        policy(list(batch))
+
+
 def test_the_parts_of_an_observation_go_by_their_names():
     Pair = collections.namedtuple("Pair", "z a")
     policy = untrained(echo(Pair(jnp.zeros(1), jnp.zeros(1))), normalize_observations=False)

@@ -212,6 +212,31 @@ def test_float64_is_refused_only_where_float32_merges_large_values():
         assert jv.make_env(clock(start, tick)).on_host
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_so_are_integers(dtype):
+    def clock(tick):
+        return scripted(spaces.Box(0, 2**31 - 1, (1,), dtype), [[2**30 + tick * t] for t in range(9)])
+
+    with pytest.raises(jv.InputError, match="cannot tell apart in float32"):
+        jv.make_env(clock(1))
+    assert jv.make_env(clock(999)).on_host
+
+
+def test_gyms_flag_for_a_time_limit_makes_an_ending_a_truncation():
+    class Old(Counter):
+        def step(self, action):
+            obs, reward, *_ = super().step(action)
+            return obs, reward, True, False, {"TimeLimit.truncated": True}
+
+    steps = transitions(jv.make_env(Old), 2)
+    assert steps.truncated.all() and not steps.terminated.any()
+
+
+def test_a_range_for_each_of_two_axes_is_not_taken_for_lows_and_highs():
+    with pytest.raises(jv.InputError, match="lows, highs"):
+        jv.make_env("MountainCar-v0", bins=3, bounds=[(0, 1), (10, 20)])
+
+
 def scripted(observation_space, observations, infos=None, terminates=False):
     """An environment that shows these observations in turn, and ends at the last."""
 
@@ -389,6 +414,20 @@ class Seniority(GymnaxWrapper):
     def step(self, key, state, action, params=None):
         obs, inner, _, terminated, truncated, info = self._env.step(key, state[0], action, params)
         return obs, (inner, state[1] + truncated), state[1], terminated, truncated, info
+
+
+class Impatient(GymnaxWrapper):
+    """Ends an episode after two steps, and leaves the reset to its caller."""
+
+    def step(self, key, state, action, params=None):
+        obs, after, reward, terminated, truncated, info = self._env.step(key, state, action, params)
+        return obs, after, reward, terminated | (after.time >= 2), truncated, info
+
+
+def test_an_episode_that_a_wrapper_ends_is_followed_by_a_new_one():
+    steps = transitions(jv.make_env(LogWrapper(Impatient(GymnaxCounter())), max_steps=9), 5)
+    assert steps.obs.ravel().tolist() == [0, 1, 0, 1, 0]
+    assert steps.next_obs.ravel().tolist() == [1, 2, 1, 2, 1]
 
 
 def test_a_gymnax_wrappers_state_outlasts_the_episode():
