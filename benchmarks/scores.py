@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import jaxrl_value as jv
+from benchmarks.tasks import TASKS, make_task
 from jaxrl_value.agents.recipes import RECIPES
 from jaxrl_value.reports.statistics import iqm_interval
 
@@ -17,30 +18,6 @@ DEEP = [
     name for name, x in RECIPES.items() if x.kind in (jv.DQN, jv.PQN) and "_no_" not in name and name not in RECURRENT
 ]
 
-
-def cartpole_without_velocities() -> jv.Env:
-    import gymnax
-
-    task, params = gymnax.make("CartPole-v1")
-
-    def reset(key):
-        obs, state = task.reset_env(key, params)
-        return obs[::2], state
-
-    def step(key, state, action):
-        obs, state, reward, terminated, _ = task.step_env(key, state, action, params)
-        return obs[::2], state, reward, terminated
-
-    return jv.make_env((reset, step), num_actions=2, max_steps=500)
-
-
-# Tasks that no id names.
-TASKS = {
-    "CartPole-positions": cartpole_without_velocities,
-    "MemoryChain-10": lambda: jv.make_env("MemoryChain-bsuite", memory_length=10),
-    "MemoryChain-30": lambda: jv.make_env("MemoryChain-bsuite", memory_length=30),
-    "DeepSea-20": lambda: jv.make_env("DeepSea-bsuite", size=20),
-}
 
 # For each environment: its seeds, and the IQM that each agent must reach. None marks a control, which lacks the part.
 TARGETS: dict[str, tuple[int, dict[str, float | None]]] = {
@@ -59,7 +36,7 @@ TARGETS: dict[str, tuple[int, dict[str, float | None]]] = {
 
 
 def row(env_id: str, name: str, out: Path | None) -> str:
-    env, (seeds, targets) = TASKS[env_id]() if env_id in TASKS else jv.make_env(env_id), TARGETS[env_id]
+    env, (seeds, targets) = make_task(env_id), TARGETS[env_id]
     agent, began = jv.make_agent(name, env), time.monotonic()
     runs = jv.train(agent, env, range(FIRST_SEED, FIRST_SEED + seeds), out=out and out / f"{name}-{env_id}")
     seconds = time.monotonic() - began

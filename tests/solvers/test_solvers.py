@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import jaxrl_value as jv
 from jaxrl_value.errors import InputError
 from jaxrl_value.mdp.catalog import make_model
 from jaxrl_value.mdp.model import MDP
+from jaxrl_value.solvers import chains, problems
 from jaxrl_value.solvers.solution import evaluate_policy, solve
 from tests.solvers import exact
 
