@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxrl_value.envs.host import HostEnv
 from jaxrl_value.envs.independence import check_distinct, check_independent, check_seeded, generator_states
-from jaxrl_value.envs.trials import check_precision
+from jaxrl_value.envs.trials import check_limit, check_precision
 from jaxrl_value.envs.wrappers import with_stacked_mask
 from jaxrl_value.errors import InputError, NoEffect, check_flag, check_flags
 
@@ -92,6 +92,7 @@ def from_factory(
     except TypeError as error:
         raise InputError(f"The environment could not be made with the options {options}: {error}") from error
     with contextlib.closing(env):
+        check_limit(env, max_steps)
         has_generators = bool(generator_states(env))
         if not processes:
             _check_copies(env, copies)
@@ -133,6 +134,10 @@ def from_id(name: str, max_steps: int | None, **options: Any) -> HostEnv:
     try:
         if name in gymnasium.registry and (made := gymnasium.spec(name).entry_point):
             check_flags(made if callable(made) else gymnasium.envs.registration.load_env_creator(made), options)
-        return from_factory(functools.partial(gymnasium.make, name, **limit), None, **options)
+        env = from_factory(functools.partial(gymnasium.make, name, **limit), None, **options)
     except (gymnasium.error.Error, ImportError) as error:
         raise InputError(f"Gymnasium could not make {name}: {error}") from error
+    if limit:
+        with contextlib.closing(env.vector.adapted()) as one:  # type: ignore[attr-defined]
+            check_limit(one, max_steps)
+    return env

@@ -8,6 +8,7 @@ import inspect
 import itertools
 import pickle
 import random
+import sys
 import time
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -24,6 +25,7 @@ from jaxrl_value.parts.registry import is_own
 _ROUNDS = 10  # an environment that ignores its seed passes for a shared one at most once in 4¹⁰ times
 _LONG, _SECONDS = 256, 0.1  # the search for a shared container's effect: an episode's steps, and the time for all
 _OBJECTS, _ITEMS, _SIZE = 2_000, 64, 100_000  # how much of an environment's data is looked at
+_FRAME = 2_000_000  # likewise, the cells of a pandas table
 _CONTAINERS = list, dict, set, collections.deque, bytearray
 JITTED = type(jax.jit(abs))
 _WAY_OUT = "The function must make a new environment, with a simulator of its own, each time it is called."
@@ -153,11 +155,13 @@ def _culprits(first: Any, second: Any, shared: list[tuple[str, Any]]) -> str | N
     @global_draws_undone()
     def trace(seed: int, length: int, contents: list[tuple[Any, Any]], disturbed: bool) -> list[Any]:
         restore(contents)
-        steps = episode(first, seed, length, seed)
-        start = next(steps)
-        with global_draws_undone():
-            list(episode(second, seed, length, seed) if disturbed else ())
-        return [start, *steps]
+        seen = []
+        for step in episode(first, seed, length, seed):
+            seen.append(step)
+            if disturbed and len(seen) in (1, length - 1):  # before its first step, and before its last
+                with global_draws_undone():
+                    list(episode(second, seed + len(seen), length, seed + len(seen)))
+        return seen
 
     deadline = time.monotonic() + _SECONDS
     for seed in range(EPISODES):
@@ -181,10 +185,19 @@ def _culprits(first: Any, second: Any, shared: list[tuple[str, Any]]) -> str | N
 def is_container(x: Any) -> bool:
     if type(x) is np.ndarray:
         return x.flags.writeable and x.size <= _SIZE
+    if _is_frame(x):
+        return x.size <= _FRAME
     return isinstance(x, _CONTAINERS) and len(x) <= _SIZE
 
 
+def _is_frame(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("pandas"), "DataFrame", ()))
+
+
 def content(x: Any) -> Any:
+    if _is_frame(x):
+        columns = ((name, column.to_numpy()) for name, column in x.items())
+        return [(name, column.tobytes()) for name, column in columns if column.dtype != object]
     if isinstance(x, np.ndarray):
         return x.tobytes()
     return x if isinstance(x, set) else list(map(id, [*x, *x.values()] if isinstance(x, dict) else x))
@@ -194,6 +207,9 @@ def restore(contents: list[tuple[Any, Any]]) -> None:
     for x, old in contents:
         if isinstance(x, np.ndarray):
             x[...] = old
+        elif _is_frame(x):
+            x.drop(index=x.index.difference(old.index), columns=x.columns.difference(old.columns), inplace=True)
+            x[list(old.columns)] = old
         else:
             x.clear()
             (x.update if isinstance(x, dict | set) else x.extend)(old)

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_value.errors import InputError
+from jaxrl_value.errors import InputError, NoEffect
 from jaxrl_value.parts.spaces import MASK, paths_of, place
 
 STEPS, EPISODES = 4, 16
+_LONGEST = 10_000  # steps of an episode that is played to its end
 _LARGE = 2**24  # from here on, float32 skips whole numbers
 
 
@@ -37,6 +38,18 @@ def global_draws_undone() -> Iterator[None]:
     finally:
         np.random.set_state(numpy_state)
         random.setstate(python_state)
+
+
+@global_draws_undone()
+def check_limit(env: Any, max_steps: int | None) -> None:
+    """Refuse a limit that is never reached because the environment's own code cuts episodes sooner, as in MiniGrid."""
+    own = getattr(env.unwrapped, "max_steps", None)
+    if max_steps is None or not isinstance(own, int | np.integer) or not 0 < own < min(max_steps, _LONGEST):
+        return
+    for seed in range(STEPS):
+        steps = list(episode(env, seed, int(own), seed))
+        if len(steps) > own and any(steps[-1][2:]):
+            raise NoEffect("max_steps", f"above the environment's own, {own}. Make it with a higher one, in a function")
 
 
 @global_draws_undone()

@@ -67,7 +67,7 @@ class Drift(gymnasium.Env):
         return screen
 
 
-def test_learns_from_stacked_pixels():
+def test_learns_from_stacked_pixels(optimized):
     env = jv.make_env(Drift, frame_stack=4)
     settings = {"total_steps": 1200, "num_envs": 4, "warmup_steps": 64, "batch_size": 8, "target_period": 20}
     agent = jv.make_agent(
@@ -100,9 +100,13 @@ def test_replay_rebuilds_the_stacks_that_ale_gives():
     assert_array_equal(batch.next_obs, np.concatenate([steps[t].next_obs for t in batch.action]))
 
 
-def test_pong_trains_end_to_end():
+def test_pong_trains_end_to_end(optimized):
     env = jv.make_env("ALE/Pong-v5", max_steps=80)
-    runs = jv.train(jv.make_agent("rainbow", env, total_steps=200, num_envs=2, batch_size=4), env, eval_episodes=1)
+    runs = jv.train(
+        jv.make_agent("rainbow", env, total_steps=200, updates_per_step=0.25, num_envs=2, batch_size=4),
+        env,
+        eval_episodes=1,
+    )
     assert runs.metrics["updates"][0, -1] > 0 and not runs.diverged[0]
     assert np.nanmin(runs.metrics["episode_return"]) < 0
 
@@ -133,7 +137,9 @@ class UsesJax(Counter):
 
 def test_an_env_may_itself_call_jax():
     agent = jv.DQN(network=jv.MLP((256, 256)), total_steps=60, warmup_steps=0)
-    assert (jv.train(agent, jv.make_env(UsesJax, max_steps=2), seeds=4).evaluate(2) == 600).all()
+    assert (
+        jv.train(agent, jv.make_env(UsesJax, max_steps=2), seeds=4, eval_episodes=2, eval_points=1).evaluate(2) == 600
+    ).all()
 
 
 def test_a_host_env_cannot_be_jitted():

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import jumanji
 import numpy as np
+import pandas
 import pytest
 from gymnasium import spaces
 from gymnax.wrappers.purerl import GymnaxWrapper, LogWrapper
@@ -176,6 +177,45 @@ def test_shared_data_that_matters_late_is_refused_every_time(make):
 )
 def test_shared_tables_logs_caches_and_counters_are_no_shared_state(source):
     assert jv.make_env(source).on_host
+
+
+@pytest.mark.parametrize("is_frame", [False, True])
+def test_shared_data_that_only_the_last_reward_reads_is_refused(is_frame):
+    data = pandas.DataFrame({"held": np.zeros(9), "name": "x"}) if is_frame else np.zeros(9)
+
+    class Picks(Counter):
+        def __init__(self, data):
+            super().__init__()
+            self.data = data
+
+        def reset(self, *, seed=None, options=None):
+            self.time, self.data["held" if is_frame else ...] = 0, 0.0
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            cells, place = (self.data.at, (self.time, "held")) if is_frame else (self.data, self.time)
+            cells[place], self.time = 1.0 + action, self.time + 1
+            total = (self.data["held"] if is_frame else self.data).sum()
+            return self.count, total * (self.time == 9), self.time == 9, False, {}
+
+    with pytest.raises(jv.InputError, match="both change data"):
+        jv.make_env(lambda: Picks(data))
+    assert jv.make_env(lambda: Picks(data.copy())).on_host
+
+
+def test_max_steps_above_an_envs_own_is_refused():
+    class Maze(Counter):
+        max_steps = 5
+
+        def step(self, action):
+            obs, reward, *_ = super().step(action)
+            return obs, reward, False, bool(obs[0] >= self.max_steps), {}
+
+    gymnasium.register("OwnLimit-v0", Maze)
+    for source in Maze, "OwnLimit-v0":
+        with pytest.raises(jv.InputError, match="above the environment's own, 5"):
+            jv.make_env(source, max_steps=20)
+        assert jv.make_env(source, max_steps=5).spec.max_steps == 5
 
 
 def seeded(generator, reseeds=False, draws=True):
