@@ -10,6 +10,8 @@ import jax
 import pytest
 from hypothesis import settings
 
+from jaxrl_value.backend import compiler
+
 QUICK_TO_COMPILE = (
     "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false"
 )
@@ -57,6 +59,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith(QUICK):
             item.add_marker(pytest.mark.quick)
+
+
+@pytest.fixture
+def optimized(monkeypatch):
+    """For the few tests whose `train` computes for longer than it compiles."""
+    monkeypatch.setattr(compiler, "_ON_CPU", (*compiler._ON_CPU, ("xla_backend_optimization_level", 2)))
 
 
 @pytest.fixture

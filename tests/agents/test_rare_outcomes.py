@@ -20,7 +20,7 @@ def lottery():
 
 
 @pytest.mark.parametrize("name", ["iqn", "qr_dqn"])
-def test_rare_losses_and_gains_count_in_values_and_in_backups(name):
+def test_rare_losses_and_gains_count_in_values_and_in_backups(name, optimized):
     env = lottery()
     sizes = {"num_envs": 512, "total_steps": 2_000_000, "batch_size": 256, "replay.capacity": 2_000_000}
     runs = jv.train(small(name, env, gamma=1.0, epsilon=1.0, learning_rate=jv.Linear(3e-3, 0), **sizes), env)

@@ -69,7 +69,7 @@ def test_a_thousand_seeds_and_waves_under_little_memory(monkeypatch):
     assert len(np.unique(together.metrics["episodes"], axis=0)) == 1000
 
 
-def test_groups_shrink_until_a_steps_scratch_memory_fits_too(monkeypatch, tmp_path):
+def test_groups_shrink_until_a_steps_scratch_memory_fits_too(monkeypatch, tmp_path, optimized):
     env = jv.make_env("CartPole-v1")
     sizes = {"batch_size": 4096, "replay": jv.UniformReplay(4096), "warmup_steps": 0, "total_steps": 4}
     agent = jv.DQN(network=jv.MLP((256, 256)), **sizes)  # a step's activations far outweigh the state
