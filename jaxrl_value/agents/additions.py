@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import struct
 
 from jaxrl_value.agents.base import Info
+from jaxrl_value.agents.optimizers import following_params
 from jaxrl_value.backend.trees import PyTree
 from jaxrl_value.parts.schedules import Component, Progress
 from jaxrl_value.parts.transition import Batch, Spec, Transition
@@ -22,6 +24,7 @@ class Learner(struct.PyTreeNode):
         updates: How many have been made.
         level: The largest mean size of the values in any batch so far.
         additions: Each addition's state, by its class's name.
+        average: The running average of the network's weights, or None.
 
     Example:
         >>> state = jv.DQN().init(jax.random.key(0), jv.Spec.of(0.0, num_actions=2))
@@ -34,6 +37,19 @@ class Learner(struct.PyTreeNode):
     updates: jax.Array
     level: jax.Array
     additions: dict[str, PyTree]
+    average: PyTree = None
+
+    def following(self, before: PyTree) -> "Learner":
+        """This, after something other than the optimiser has made its `params` from those `before`.
+
+        A weight that was changed, as by a reset, starts its average anew.
+        """
+
+        def renewed(mean: jax.Array, now: jax.Array, old: jax.Array) -> jax.Array:
+            return mean if now is old else jnp.where(now == old, mean, now)
+
+        average = self.average and jax.tree.map(renewed, self.average, self.params["params"], before["params"])
+        return self.replace(optimizer=following_params(self.optimizer, self.params), average=average)
 
 
 class Outputs(NamedTuple):

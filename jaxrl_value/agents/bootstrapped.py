@@ -60,7 +60,7 @@ class BootstrappedDQN(DQN, kw_only=True):
         return jax.tree.map(lambda x: x.mean(0), each)
 
     def _acting_values(self, state: Any, obs: PyTree, noise: jax.Array) -> jax.Array:
-        q = self.policy(state).members(lambda member: member.action_values(member.encode(obs), noise))  # type: ignore[attr-defined]
+        q = self._acting(state).members(lambda member: member.action_values(member.encode(obs), noise))  # type: ignore[attr-defined]
         return q[state.carry["member"], jnp.arange(q.shape[1])]
 
     def initial_carry(self, key: jax.Array, spec: Spec) -> dict[str, PyTree]:

@@ -14,7 +14,7 @@ from flax import struct
 from jaxrl_value.agents.additions import Addition, Context, Learner, Outputs
 from jaxrl_value.agents.base import Agent, AgentState, Info, check_slot, key_for
 from jaxrl_value.agents.fields import as_traced
-from jaxrl_value.agents.optimizers import ADVICE, Factory, Optimizer, following_params
+from jaxrl_value.agents.optimizers import ADVICE, Factory, Optimizer, master_weights
 from jaxrl_value.agents.warm_starts import taken_over
 from jaxrl_value.backend.arithmetic import global_norm
 from jaxrl_value.backend.control_flow import select
@@ -33,7 +33,7 @@ from jaxrl_value.parts.counters import Clock
 from jaxrl_value.parts.exploration import one_hot, probabilities, sample_action
 from jaxrl_value.parts.losses import weighted_mean
 from jaxrl_value.parts.node import static
-from jaxrl_value.parts.precision import kept_like, widened
+from jaxrl_value.parts.precision import cast_like, kept_like, widened
 from jaxrl_value.parts.registry import BUILT_IN
 from jaxrl_value.parts.returns import ReturnRange, horizon
 from jaxrl_value.parts.schedules import Linear, Progress, Scheduled, check_schedule
@@ -62,6 +62,8 @@ class DeepAgent(Agent, kw_only=True):
         optimizer: A function from the learning rate to an optax optimiser, such as `optax.adam`.
         max_grad_norm: Gradients are scaled down to this global norm; None leaves them.
         reward_clip: Learn from rewards clipped to ±this; None leaves them. Logged returns are never clipped.
+        weight_average: The policy has a running average of the weights, over about this last share of the updates so
+            far. Training acts and learns with the latest weights, which with None are the policy's too.
         normalize_returns: Learn in units of a tenth of the largest return seen, so that the reward's scale does not
             matter. Action values are reported in the reward's own units.
         normalize_observations: Standardize observations by the mean and variance of all seen so far. A user's own
@@ -77,6 +79,7 @@ class DeepAgent(Agent, kw_only=True):
     optimizer: Factory = static(optax.adam)
     max_grad_norm: float | None = 10.0
     reward_clip: float | None = None
+    weight_average: float | None = None
     normalize_returns: bool = static(False)
     normalize_observations: bool = static(False)
 
@@ -162,12 +165,20 @@ class DeepAgent(Agent, kw_only=True):
             old.optimizer, old.params, gradient, self.progress(state), loss, lambda tried: objective(tried)[0]
         )
         level = jnp.maximum(old.level, jnp.abs(outputs.taken).mean())
-        state = state.replace(learner=Learner(params, optimizer, old.updates + 1, level, old.additions))
+        average = self._averaged(old, master_weights(optimizer, params))
+        state = state.replace(learner=Learner(params, optimizer, old.updates + 1, level, old.additions, average))
         for addition in self.additions:
             own, learner = addition.after_update(self._context(addition, state, key_for("after", key)), state.learner)
-            learner = learner.replace(optimizer=following_params(learner.optimizer, learner.params))
-            state = state.replace(learner=_with_state(learner, addition, own))
+            state = state.replace(learner=_with_state(learner.following(state.learner.params), addition, own))
         return state, outputs.metrics, outputs.priority
+
+    def _averaged(self, old: Learner, params: PyTree) -> PyTree:
+        """Polynomial-decay averaging (Shamir and Zhang 2013), which needs no horizon."""
+        if self.weight_average is None:
+            return None
+        return optax.incremental_update(
+            params["params"], old.average, 1 / jnp.float32(1 + self.weight_average * old.updates)
+        )
 
     def _observe(self, state: Any, key: jax.Array, transition: Transition) -> tuple[Any, Transition]:
         """Take a step in, and give it as it is learned from."""
@@ -204,7 +215,7 @@ class DeepAgent(Agent, kw_only=True):
         )
 
     def _acting_values(self, state: Any, obs: PyTree, noise: jax.Array) -> jax.Array:
-        network = self.policy(state)
+        network = self._acting(state)
         return network.action_values(network.features(state.carry.get(MEMORY), obs)[0], noise)
 
     def initial_carry(self, key: jax.Array, spec: Spec) -> dict[str, PyTree]:
@@ -225,11 +236,17 @@ class DeepAgent(Agent, kw_only=True):
 
     def _carried_on(self, state: Any, t: Transition) -> Carry:
         """The memory as if the episode went on. Compiled together with `act`, this shares its pass."""
-        hidden = self.policy(state).features(state.carry[MEMORY], t.obs)[1]
+        hidden = self._acting(state).features(state.carry[MEMORY], t.obs)[1]
         return Carry(hidden, jnp.asarray(t.action, jnp.int32), jnp.asarray(t.reward, jnp.float32))
 
     def policy(self, state: Any) -> NetworkPolicy:
-        return self.q_function(state, state.learner.params)
+        if self.weight_average is None:
+            return self.q_function(state, state.learner.params)
+        return self.q_function(state, {"params": cast_like(state.learner.average, state.learner.params["params"])})
+
+    def _acting(self, state: Any) -> NetworkPolicy:
+        """The policy with the latest weights."""
+        return self.policy(state.replace(learner=state.learner.replace(average=state.learner.params["params"])))
 
     def q_function(self, state: Any, params: PyTree) -> NetworkPolicy:
         """The policy with these weights. Its `q_values` are differentiable in them."""
@@ -278,7 +295,12 @@ class DeepAgent(Agent, kw_only=True):
             features = jnp.zeros((2, feature_count(network, spec)), jnp.float32)
             own[name], states[name] = strongly_typed(addition.init(context, network.inputs(spec.zeros(2)), features))
         params = params | {"additions": own} if jax.tree.leaves(own) else params
-        return Learner(params, self._optimizer.init(params), jnp.int32(0), jnp.float32(0), states)
+        return Learner(
+            params, self._optimizer.init(params), jnp.int32(0), jnp.float32(0), states, self._first_average(params)
+        )
+
+    def _first_average(self, params: PyTree) -> PyTree:
+        return None if self.weight_average is None else jax.tree.map(jnp.copy, widened(params["params"]))
 
     def inheritance(self, policy: Policy, spec: Spec) -> tuple[Any, ...]:
         policy.check_suits(spec)
@@ -286,7 +308,9 @@ class DeepAgent(Agent, kw_only=True):
 
     def inherit(self, state: Any, inheritance: tuple[Any, ...]) -> Any:
         params, inputs, bound = state.learner.params | inheritance[0], *inheritance[1:3]
-        learner = state.learner.replace(params=params, optimizer=self._optimizer.init(params))
+        learner = state.learner.replace(
+            params=params, optimizer=self._optimizer.init(params), average=self._first_average(params)
+        )
         return state.replace(learner=learner, inputs=inputs, seen=state.seen.replace(bound=bound))
 
     def first_moments(self, spec: Spec) -> Moments:
@@ -301,6 +325,8 @@ class DeepAgent(Agent, kw_only=True):
         for name in "max_grad_norm", "reward_clip":
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), 0, above=True)
+        if self.weight_average is not None:
+            check_number("weight_average", self.weight_average, 0, 1)
         check_slot("network", self.network, nn.Module, "a flax.linen module such as MLP((64, 64))")
         if isinstance(self.network, Memory | nn.RNNCellBase):
             raise InputError("A recurrent layer goes in memory=, and network= is the torso before it.")

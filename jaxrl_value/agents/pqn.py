@@ -91,7 +91,7 @@ class PQN(DeepAgent, kw_only=True):
 
     def update(self, state: PQNState, key: jax.Array, transition: Transition) -> tuple[PQNState, Info]:
         acted, (state, t) = state, self._observe(state, key, transition)
-        network, full = self.policy(acted), state.row == self.rollout_steps - 1
+        network, full = self._acting(acted), state.row == self.rollout_steps - 1
         carried_on = self._carried_on(acted, transition) if self.memory else None
 
         def value_of(carry: Carry | None, obs: PyTree, mask: jax.Array | None) -> jax.Array:
