@@ -14,7 +14,7 @@ from jaxrl_value.solvers.equations import Band, Equations, Solver, factoring_cos
 CALL = 12_000  # of one backup in Python, whatever its size
 ROUND = 120_000  # likewise, of finding a policy and setting it up
 LEAST_BAND = 100  # for each state, of the narrowest equations
-PATIENCE = 0.9  # the cost of following a policy, over that of finding it
+PATIENCE = 0.6  # the cost of following a policy, over that of finding it
 RENT = 3  # the most that equations may cost, over what has been spent since the last
 SLOW = 2_000  # sweeps of one policy, past which any equations are cheaper
 
