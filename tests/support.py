@@ -51,6 +51,8 @@ def small(name, env, **fields):
         settings["total_steps"] = 100_000
     else:
         settings |= {"network": jv.MLP((32,), layer_norm="pqn" in name), "learning_rate": jv.Linear(1e-2, 0)}
+        settings |= {"exploration": jv.EpsilonGreedy(), "weight_average": None}
+        settings |= {"return_units": 10} if fields.get("normalize_returns", True) else {}
     if "pqn" in name:
         settings |= {"rollout_steps": 8, "minibatches": 2, "trace_decay": 0.0, "total_steps": 64_000}
     elif name not in TABULAR:

@@ -64,8 +64,9 @@ class DeepAgent(Agent, kw_only=True):
         reward_clip: Learn from rewards clipped to ±this; None leaves them. Logged returns are never clipped.
         weight_average: The policy has a running average of the weights, over about this last share of the updates so
             far. Training acts and learns with the latest weights, which with None are the policy's too.
-        normalize_returns: Learn in units of a tenth of the largest return seen, so that the reward's scale does not
+        normalize_returns: Learn in units of a share of the largest return seen, so that the reward's scale does not
             matter. Action values are reported in the reward's own units.
+        return_units: How many units that return makes. With more, values start nearer to 0 and move in finer steps.
         normalize_observations: Standardize observations by the mean and variance of all seen so far. A user's own
             network gets integers as they are.
     """
@@ -81,6 +82,7 @@ class DeepAgent(Agent, kw_only=True):
     reward_clip: float | None = None
     weight_average: float | None = None
     normalize_returns: bool = static(False)
+    return_units: float = 10.0
     normalize_observations: bool = static(False)
 
     def __post_init__(self) -> None:
@@ -304,7 +306,8 @@ class DeepAgent(Agent, kw_only=True):
 
     def inheritance(self, policy: Policy, spec: Spec) -> tuple[Any, ...]:
         policy.check_suits(spec)
-        return taken_over(policy, _first_policy.eval_shape(as_traced(self.replace(name="")), spec), self.value)
+        blank = _first_policy.eval_shape(as_traced(self.replace(name="")), spec)
+        return taken_over(policy, blank, self.value, self.return_units)
 
     def inherit(self, state: Any, inheritance: tuple[Any, ...]) -> Any:
         params, inputs, bound = state.learner.params | inheritance[0], *inheritance[1:3]
@@ -321,6 +324,7 @@ class DeepAgent(Agent, kw_only=True):
         super().check(spec)
         check_schedule("learning_rate", self.learning_rate)
         check_flag("normalize_returns", self.normalize_returns)
+        check_number("return_units", self.return_units, 0, above=True)
         check_flag("normalize_observations", self.normalize_observations)
         for name in "max_grad_norm", "reward_clip":
             if getattr(self, name) is not None:
@@ -382,7 +386,7 @@ class DeepAgent(Agent, kw_only=True):
         return {"the network's size": 2 * size_in_bytes(state.learner)}
 
     def _unit(self, state: DeepState) -> jax.Array:
-        return state.seen.size / 10 if self.normalize_returns else jnp.float32(1)
+        return state.seen.size / self.return_units if self.normalize_returns else jnp.float32(1)
 
     def _clipped(self, reward: jax.Array) -> jax.Array:
         return reward if self.reward_clip is None else jnp.clip(reward, -self.reward_clip, self.reward_clip)

@@ -98,6 +98,8 @@ def _unread(agent: Agent, spec: Spec, asked: str) -> Reasons:
     if isinstance(agent, DeepAgent):
         if not jax.tree.leaves(jax.eval_shape(lambda: agent.first_moments(spec))):
             yield "normalize_observations", "this environment's observations are not of a kind that is standardized"
+        if not agent.normalize_returns:
+            yield "return_units", "normalize_returns is off"
         if ignores_rate(agent.optimizer):
             yield "learning_rate", "the optimizer does not use the rate that it is called with"
     if isinstance(agent, DQN):

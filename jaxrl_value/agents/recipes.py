@@ -72,6 +72,7 @@ RECIPES: dict[str, Recipe] = {
     "munchausen_dqn": Recipe(DQN, ("munchausen",)),
     "rainbow": Recipe(DQN, RAINBOW),
     **{f"rainbow_no_{off}": Recipe(DQN, tuple(x for x in RAINBOW if x != off), section="rainbow") for off in RAINBOW},
+    "lean_dqn": Recipe(DQN, ("dueling", "prioritized", "n_step")),
     "r2d2": Recipe(DQN, ("double", "dueling", "prioritized", "n_step", "r2d2")),
     "bootstrapped_dqn": Recipe(BootstrappedDQN),
     "pqn": Recipe(PQN),

@@ -16,10 +16,10 @@ from jaxrl_value.parts.returns import ReturnRange
 from jaxrl_value.parts.values import Value
 
 
-def taken_over(policy: Policy, blank: NetworkPolicy, value: Value) -> tuple[Any, ...]:
+def taken_over(policy: Policy, blank: NetworkPolicy, value: Value, units: float) -> tuple[Any, ...]:
     """The weights, the observations' moments, and the bounds on returns under which outputs keep their meaning.
 
-    `blank` has the shapes of the agent's own policy, and `value` is the agent's.
+    `blank` has the shapes of the agent's own policy, and `value` and `units` are the agent's.
     """
     if not isinstance(policy, NetworkPolicy):
         raise unfit("it has no network")
@@ -33,9 +33,9 @@ def taken_over(policy: Policy, blank: NetworkPolicy, value: Value) -> tuple[Any,
     inputs = blank.inputs and policy.inputs and policy.inputs.replace(constant=blank.inputs.constant)
     if shapes((policy.params, inputs)) != shapes((blank.params, blank.inputs)):
         raise unfit("its weights have other shapes or types than this agent's")
-    bound = value.bound_of(policy.value, policy.unit, 10 * policy.unit if scaled else None)
+    bound = value.bound_of(policy.value, policy.unit, units * policy.unit if scaled else None)
     seen = ReturnRange.start(1).replace(bound=bound)
-    unit = seen.size / 10 if scaled else jnp.float32(1)
+    unit = seen.size / units if scaled else jnp.float32(1)
     if not np.isclose(unit, policy.unit, 1e-4, 0):
         raise unfit("its outputs are scaled, as under normalize_returns, and this agent's would be otherwise")
     if not value.fitted(seen, unit).reads_like(policy.value):

@@ -22,13 +22,14 @@ COMPONENTS = {name: kind for name, kind in components().items() if name in jv.__
 TABLE = {"num_envs": 4, "total_steps": 4 * STEPS, "gamma": 0.9, "initial_value": 0.5}
 # Limits are so tight, and schedules so quick, that a short run meets them.
 DEEP = {"num_envs": 4, "total_steps": 4 * STEPS, "max_grad_norm": 0.01, "reward_clip": 0.5, "network": jv.MLP((8,))}
+DEEP |= {"normalize_returns": True}
 DQN = DEEP | {"warmup_steps": 16, "batch_size": 4, "target_period": 4, "target_rate": 0.5, "epsilon": 0.5}
 AGENTS = {
     "q_learning": jv.QLearning(**TABLE, learning_rate=jv.PerVisit(0.8, 0.6, 0.3), epsilon=jv.PerEpisode(0.9, 0.9, 0.4)),
     "sarsa": jv.Sarsa(**TABLE, epsilon=jv.Linear(0.9, 0.4, 0.5)),
     "expected_sarsa": jv.ExpectedSarsa(**TABLE, exploration=jv.EzGreedy(3.0), epsilon=0.5),
     "double_q_learning": jv.DoubleQLearning(**TABLE, epsilon=0.5),
-    "pqn": jv.PQN(**DEEP, rollout_steps=4, minibatches=2, epsilon=0.5),
+    "pqn": jv.PQN(**DEEP, rollout_steps=4, minibatches=2, epsilon=0.5, weight_average=0.5),
     "scalar": jv.DQN(**DQN, value=jv.Scalar(0.6), backup=jv.Munchausen(0.1, 0.8, -0.1), replay=jv.UniformReplay(64)),
     "categorical": jv.DQN(**DQN, value=jv.Categorical(5, -2.0, 2.0), replay=jv.PrioritizedReplay(64)),
     "quantile": jv.DQN(**DQN, value=jv.Quantile(3, 0.1), backup=jv.Double(), head=jv.Head(noisy=True)),
@@ -129,6 +130,8 @@ def is_read(agent, name):
     """Those of sequences are refused without a memory. A cell's own are flax's."""
     if name in ("sequence_length", "burn_in", "priority_mix"):
         return agent.memory is not None
+    if name == "return_units":  # an ensemble never scales small returns up
+        return not isinstance(agent, jv.BootstrappedDQN)
     return not name.startswith("memory.cell.")
 
 
