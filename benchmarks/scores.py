@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import jaxrl_value as jv
-from benchmarks.tasks import TASKS, make_task
+from benchmarks.tasks import make_task
 from jaxrl_value.agents.recipes import RECIPES
 from jaxrl_value.reports.statistics import iqm_interval
 
@@ -21,9 +21,12 @@ DEEP = [
 
 # For each environment: its seeds, and the IQM that each agent must reach. None marks a control, which lacks the part.
 TARGETS: dict[str, tuple[int, dict[str, float | None]]] = {
-    "CartPole-v1": (16, dict.fromkeys(DEEP, 475)),
+    "CartPole-v1": (64, dict.fromkeys(DEEP, 475)),
     "Acrobot-v1": (16, {"dqn": -85, "rainbow": -75, "pqn": -85}),
     "MountainCar-v0": (16, {"dqn": -105, "rainbow": -120}),
+    "MountainCar-rescaled": (6, {"dqn": -13_000, "pqn": -13_000}),
+    "Taxi-v4": (16, {"dqn": 7.9}),
+    "LunarLander-v3": (4, dict.fromkeys(("dqn", "rainbow", "pqn"), 200)),
     "CartPole-positions": (8, {"pqn_rnn": 450, "r2d2": 450, "pqn": None, "dqn": None}),
     "MemoryChain-10": (8, {"r2d2": 1, "dqn": None}),
     "MemoryChain-30": (8, {"pqn_rnn": 1, "pqn": None}),
@@ -38,12 +41,15 @@ TARGETS: dict[str, tuple[int, dict[str, float | None]]] = {
 def row(env_id: str, name: str, out: Path | None) -> str:
     env, (seeds, targets) = make_task(env_id), TARGETS[env_id]
     agent, began = jv.make_agent(name, env), time.monotonic()
-    runs = jv.train(agent, env, range(FIRST_SEED, FIRST_SEED + seeds), out=out and out / f"{name}-{env_id}")
+    folder, episodes = out and out / f"{name}-{env_id}", None if env.model else EPISODES
+    runs = jv.train(
+        agent, env, range(FIRST_SEED, FIRST_SEED + seeds), None, folder, eval_episodes=episodes, eval_points=1
+    )
     seconds = time.monotonic() - began
-    iqm, low, high = iqm_interval(scores := runs.evaluate(EPISODES, seed=1).mean(1))
+    iqm, low, high = iqm_interval(scores := runs.scores["score"])
     target, digits = targets.get(name), 1 + (abs(iqm) < 10)
     verdict = "none" if target is None else f"{target:g}, {'met' if iqm >= target else 'MISSED'}"
-    verdict += f"; by {(scores >= target).sum()} seeds" if target and env_id in TASKS else ""
+    verdict += f"; by {(scores >= target).sum()} seeds" if target else ""
     interval = f"{iqm:.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]"
     figures = f"{agent.total_steps:,.0f} | {interval} | {verdict} | {runs.diverged.sum()}"
     return f"| {env_id} | `{name}` | {seeds} | {figures} | {seconds:.0f} s |"

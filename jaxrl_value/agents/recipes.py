@@ -25,6 +25,7 @@ from jaxrl_value.errors import InputError, unknown
 from jaxrl_value.networks.memory import GRU, LSTM
 from jaxrl_value.networks.torsos import Torso
 from jaxrl_value.parts.backups import Double, Munchausen
+from jaxrl_value.parts.exploration import EpsilonGreedy, EzGreedy
 from jaxrl_value.parts.registry import OWN
 from jaxrl_value.parts.schedules import Linear
 from jaxrl_value.parts.transition import Spec
@@ -228,6 +229,12 @@ def _fit(preset: Agent, agent: Any, given: dict[str, Any], spec: Spec) -> Agent:
 
     if isinstance(preset, DeepAgent) and finds_own_rate(agent.optimizer):
         bend("learning_rate.start" if isinstance(preset.learning_rate, Linear) else "learning_rate", 1.0)
+    if (
+        given.keys() & {"epsilon", "epsilon.end"}
+        and "exploration.mu" not in given
+        and type(preset.exploration) is EzGreedy
+    ):
+        bend("exploration", EpsilonGreedy())  # a caller's ε is meant as a share of steps, and repeats would multiply it
     # Values spread by about one state a step, however many envs take that step.
     bend("total_steps", max(agent.total_steps, agent.num_envs * min(preset.total_steps // preset.num_envs, 4_000)))
     if isinstance(agent, Tabular):

@@ -54,7 +54,7 @@ class Adapter(gymnasium.Wrapper):
         )
         self._parts = list(zip(paths_of(tree), spaces, strict=True))
         self.wide = [
-            isinstance(space, gymnasium.spaces.Box) and not np.can_cast(space.dtype, np.float32) for space in spaces
+            isinstance(space, gymnasium.spaces.Box) and not np.can_cast(space.low.dtype, np.float32) for space in spaces
         ]  # whether each array can hold what float32 cannot
         self.mask_paths = [path for path in mask_paths(paths_of(tree)) if path == (MASK,) or not legacy_masks]
         self._mask_keys = (MASK,) * ((MASK,) not in self.mask_paths) + (MASKS,) * (not legacy_masks)

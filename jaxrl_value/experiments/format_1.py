@@ -62,7 +62,7 @@ def agent_of_format_1(agent: Agent, env: Env | None, stored: Any) -> Agent:
     """What the call that made `agent` made then, if that is the `stored` agent; else `agent`."""
     candidates = [agent]
     if env and isinstance(agent.name, str) and agent.name in RECIPES and type(agent) is RECIPES[agent.name].kind:
-        candidates += _by_old_presets(agent, env)
+        candidates += _by_old_presets(agent, env, stored)
         if getattr(agent, "target_rate", 1) < 1 and (period := stored.get("fields", {}).get("target_period")):
             candidates += [x.replace(target_period=period) for x in candidates if x.target_period == 1]  # type: ignore[attr-defined]
     for candidate in list(candidates):
@@ -92,8 +92,8 @@ def _drop_later_fields(part: Any, data: Any, stored: Any) -> None:
             del now[field.name]
 
 
-def _by_old_presets(agent: Agent, env: Env) -> list[Agent]:
-    """With the caller's overrides, which are taken to be the fields that differ from today's preset."""
+def _by_old_presets(agent: Agent, env: Env, stored: Any) -> list[Agent]:
+    """With the caller's overrides: the fields that differ from today's preset, and any that are as `stored`."""
     shape = env.spec.leaves[0].shape
     others = tuple(sorted(range(len(shape)), key=shape.__getitem__)[:-2])  # the two longest axes were the sides
     is_image = len(env.spec.leaves) == 1 and (len(shape) in (2, 3) or (len(shape) > 3 and sorted(shape)[-2] >= 36))
@@ -108,7 +108,7 @@ def _by_old_presets(agent: Agent, env: Env) -> list[Agent]:
                 )
             )
             if type(value) is not type(usual.get(field)) or (
-                not fields_of(value) and encode(value) != encode(usual[field])
+                not fields_of(value) and (encode(value) != encode(usual[field]) or encode(value) == _at(stored, field))
             ):
                 given[field] = value
         return [
@@ -122,6 +122,13 @@ def _by_old_presets(agent: Agent, env: Env) -> list[Agent]:
         ]
     except InputError:
         return []
+
+
+def _at(stored: Any, name: str) -> Any:
+    """What a stored description has for a dotted field, or Ellipsis."""
+    for key in name.split("."):
+        stored = stored.get("fields", {}).get(key, ...) if isinstance(stored, dict) else ...
+    return stored
 
 
 def is_idle(env: Env, option: str, value: Any) -> bool:

@@ -96,7 +96,7 @@ class ReturnRange(struct.PyTreeNode):
 
 
 def _signed(reward: jax.Array) -> jax.Array:
-    return np.array([[1], [-1]], np.float32) * reward
+    return reward * np.array([[1], [-1]], np.float32)
 
 
 def horizon(gamma: jax.Array | float) -> jax.Array:

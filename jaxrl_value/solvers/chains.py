@@ -20,7 +20,8 @@ class Chain:
 
     def __init__(self, problem: Problem, policy: np.ndarray, earlier: "Chain | None") -> None:
         self.problem, self.policy = problem, policy
-        self.base: tuple[np.ndarray, Step]
+        self.base: tuple[np.ndarray, Step]  # the last policy whose rows were all copied
+        self.size: int  # its nonzeros
         if earlier and isinstance(problem.steps, Matrix) and len(policy) >= FEWEST_AMENDED:
             self.base, self.size = earlier.base, earlier.size
             states = np.flatnonzero(policy != self.base[0])

@@ -149,3 +149,11 @@ def test_classes_with_like_fields_differ_in_structure(first, second):
 def test_jit_never_runs_one_class_as_another():
     number = jax.jit(lambda backup: backup.number)
     assert [number(type("Own", (jv.Greedy,), {"number": i})()) for i in range(100)] == list(range(100))
+
+
+def test_a_callers_epsilon_is_a_share_of_steps_unless_they_ask_for_repeats():
+    env = jv.make_env("TwoCell")
+    assert type(jv.make_agent("dqn", env, **{"epsilon.fraction": 0.5}).exploration) is jv.EzGreedy
+    for fields in {"epsilon": 0.1}, {"epsilon.end": 0.1}:
+        assert type(jv.make_agent("dqn", env, **fields).exploration) is jv.EpsilonGreedy
+        assert jv.make_agent("pqn", env, **fields, **{"exploration.mu": 3}).exploration.mu == 3

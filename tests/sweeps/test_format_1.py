@@ -9,6 +9,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrl_value as jv
+from jaxrl_value.agents.recipes import from_presets, read_presets, recipe_of
+from jaxrl_value.experiments.format_1 import agent_of_format_1
+from jaxrl_value.parts.archive import encode
 from tests.support import assert_same_runs
 from tests.sweeps import released
 
@@ -45,3 +48,11 @@ def test_an_old_folder_grows_and_pools_with_new_runs(tmp_path):
     assert jv.Report(tmp_path).summary()["seeds"].tolist() == [2]
     assert_same_runs([jv.train(agent, env, 2, {"gamma": [0.99, 0.5]}, out=folder)[0]], old)
     assert jv.Report(folder, new).summary()["seeds"].tolist() == [3, 2]
+
+
+def test_an_override_that_equals_todays_preset_is_still_an_override():
+    env, old = jv.make_env("Acrobot-v1"), read_presets("jaxrl_value.experiments", "presets_format_1.toml")
+    given = {"total_steps": jv.make_agent("dqn", env).total_steps, "num_envs": jv.make_agent("dqn", env).num_envs}
+    then = from_presets(old, recipe_of("dqn"), env.name, env.spec, given | {"name": "dqn"})
+    with pytest.warns(UserWarning, match="version 0.1.0 chose"):
+        assert encode(agent_of_format_1(jv.make_agent("dqn", env, **given), env, encode(then))) == encode(then)
