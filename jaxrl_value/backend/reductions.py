@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_value.backend.devices import is_one_kernel, is_plain
+from jaxrl_value.backend.devices import is_one_kernel, is_plain, tuned_for_gpu
 from jaxrl_value.backend.fusion import stored
 
 # Up to this many options, a reduction is written out option by option. XLA then fuses it with its neighbours and
@@ -51,8 +51,8 @@ def choose(limits: jax.Array, point: jax.Array) -> jax.Array:
 
 
 def draw(weights: jax.Array, point: jax.Array) -> jax.Array:
-    """`choose(thresholds(weights), point)`, which within one kernel is a single pass over the options."""
-    if not is_one_kernel():
+    """`choose(thresholds(weights), point)`, as a single pass over the options where that fuses into one kernel."""
+    if not (is_one_kernel() or (tuned_for_gpu() and weights.shape[-1] <= _WRITTEN_OUT)):
         return choose(thresholds(weights), point)
     if weights.shape[-1] > _WRITTEN_OUT:
         weights = stored(weights)
