@@ -52,12 +52,12 @@ def small(name, env, **fields):
     else:
         settings |= {"network": jv.MLP((32,), layer_norm="pqn" in name), "learning_rate": jv.Linear(1e-2, 0)}
         settings |= {"exploration": jv.EpsilonGreedy(), "weight_average": None}
-        settings |= {"return_units": 10} if fields.get("normalize_returns", True) else {}
     if "pqn" in name:
         settings |= {"rollout_steps": 8, "minibatches": 2, "trace_decay": 0.0, "total_steps": 64_000}
     elif name not in TABULAR:
         settings |= {"target_period": 25, "warmup_steps": 200, "batch_size": 32}
-    return jv.make_agent(name, env, **settings | fields)
+    agent = jv.make_agent(name, env, **settings | fields)
+    return agent if name in TABULAR else agent.replace(return_units=fields.get("return_units", 10.0))
 
 
 class Counter(gymnasium.Env):

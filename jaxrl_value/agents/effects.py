@@ -26,6 +26,7 @@ from jaxrl_value.parts.backups import Munchausen
 from jaxrl_value.parts.exploration import EpsilonGreedy, EzGreedy
 from jaxrl_value.parts.schedules import Linear, PerEpisode, PerVisit
 from jaxrl_value.parts.transition import Spec
+from jaxrl_value.parts.values import Categorical
 from jaxrl_value.replay.ring import PrioritizedReplay
 
 Reasons = Iterator[tuple[str, str]]  # a field, which stands for those inside it too, and why it has no effect
@@ -100,6 +101,8 @@ def _unread(agent: Agent, spec: Spec, asked: str) -> Reasons:
             yield "normalize_observations", "this environment's observations are not of a kind that is standardized"
         if not agent.normalize_returns:
             yield "return_units", "normalize_returns is off"
+        if type(agent.value) is Categorical and _reads_only_order(agent):
+            yield "return_units", "a Categorical value learns probabilities, which have no unit"
         if ignores_rate(agent.optimizer):
             yield "learning_rate", "the optimizer does not use the rate that it is called with"
     if isinstance(agent, DQN):
@@ -108,6 +111,12 @@ def _unread(agent: Agent, spec: Spec, asked: str) -> Reasons:
                 yield name, reason
     if isinstance(agent, PQN) and agent.rollout_steps == 1:
         yield "trace_decay", "with rollout_steps=1 every target has one step"
+
+
+def _reads_only_order(agent: DeepAgent) -> bool:
+    """Whether acting and backing up ask only which action's value is the largest."""
+    is_soft = isinstance(getattr(agent, "backup", None), Munchausen)
+    return type(agent) in (DQN, PQN) and is_built_in(agent) and not is_soft
 
 
 def _for_sequences(agent: DQN) -> Reasons:

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxrl_value.agents.base import Agent, is_known
 from jaxrl_value.agents.bootstrapped import BootstrappedDQN
 from jaxrl_value.agents.components import parse
@@ -132,7 +134,8 @@ def is_usual(kind: type[Agent], env: Any, name: str, value: Any) -> bool:
     for base in kind.__mro__:
         for field in dataclasses.fields(base) if dataclasses.is_dataclass(base) else ():
             sections.append({field.name: field.default} | all_fields(field.default, f"{field.name}."))
-    return is_known(value) and any(is_known(usual := x.get(name)) and usual == value for x in sections)
+    usuals = [parse(usual) if isinstance(usual := x.get(name), str) else usual for x in sections]
+    return is_known(*jax.tree.leaves(value)) and value in usuals
 
 
 def agent_names() -> list[str]:

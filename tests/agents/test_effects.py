@@ -130,8 +130,8 @@ def is_read(agent, name):
     """Those of sequences are refused without a memory. A cell's own are flax's."""
     if name in ("sequence_length", "burn_in", "priority_mix"):
         return agent.memory is not None
-    if name == "return_units":  # an ensemble never scales small returns up
-        return not isinstance(agent, jv.BootstrappedDQN)
+    if name == "return_units":  # an ensemble never scales small returns up, and probabilities have no unit
+        return not isinstance(agent, jv.BootstrappedDQN) and not isinstance(agent.value, jv.Categorical)
     return not name.startswith("memory.cell.")
 
 
@@ -213,8 +213,10 @@ def test_an_override_that_another_setting_defeats_is_refused(name, fields, reaso
         ({}, {"value": [jv.Scalar(1), jv.Scalar(2)], "value.huber": [3, 4]}, "repeats a value"),
         ({"total_steps": 2000}, {"target_period": [500, 1000]}, "before the target network first moves"),
         ({"total_steps": 2000}, {"replay.capacity": [5000, 9000]}, "holds all the steps"),
-        ({"total_steps": 2000}, {"epsilon.start": [0.5, 1]}, "during warmup_steps"),
+        ({"total_steps": 2000, "epsilon.fraction": 0.1}, {"epsilon.start": [0.5, 1]}, "during warmup_steps"),
         ({"total_steps": 2000}, {"updates_per_step": [1e-3, 2e-3]}, "before its first update"),
+        ({"value": jv.Categorical()}, {"return_units": [1, 2]}, "probabilities"),
+        ({"normalize_returns": False}, {"return_units": [1, 2]}, "normalize_returns is off"),
         ({"gamma": 0}, {"n_step": [1, 3]}, "its first reward"),
     ],
 )
@@ -222,6 +224,12 @@ def test_a_grid_that_compares_nothing_is_refused(fields, grid, reason):
     env = loop_world()
     with pytest.raises(jv.InputError, match=reason):
         jv.train(jv.make_agent("dqn", env, **fields), env, grid=grid)
+
+
+def test_a_presets_repeats_do_not_stand_in_the_way_of_a_greedy_run():
+    env = loop_world()
+    agent = jv.make_agent("pqn", env, total_steps=64, num_envs=2).replace(epsilon=0)
+    assert type(agent.exploration) is jv.EzGreedy and len(jv.train(agent, env)) == 1
 
 
 def test_a_field_may_be_idle_in_part_of_a_grid_or_turned_off():

@@ -24,7 +24,7 @@ def asked(agent, grid=None, folder=None, env=None):
         ({"head": jv.Head(noisy=True, hold=1_500)}, None, "head.hold=1500"),
         ({"n_step": 1_001}, None, "n_step=1001"),
         ({"updates_per_step": 0.001}, None, "before its first update"),
-        ({"exploration": jv.EzGreedy(), "epsilon": jv.Linear(0, 0)}, None, "EzGreedy starts"),
+        ({"exploration": jv.EzGreedy(3), "epsilon": jv.Linear(0, 0)}, None, "EzGreedy starts"),
         ({"exploration": jv.EzGreedy(), "epsilon": 0}, {"exploration.mu": [2, 4]}, "compares nothing"),
         ({"epsilon": 0}, {"exploration": [jv.EpsilonGreedy(), jv.EzGreedy()]}, "compares nothing"),
     ],

@@ -68,7 +68,7 @@ def test_presets_bend_to_what_the_caller_sets():
     assert jv.make_agent("pqn", jv.make_env("CartPole-v1"), num_envs=4096).total_steps == 4096 * 4000
 
 
-@pytest.mark.parametrize("steps, num_envs", [(10**6, 32), (400_000, 32), (160_000, 16), (5_000, 8)])
+@pytest.mark.parametrize("steps, num_envs", [(10**6, 32), (400_000, 32), (100_000, 16), (5_000, 8)])
 def test_a_short_dqn_run_takes_fewer_envs_unless_told(steps, num_envs):
     env = jv.make_env("CartPole-v1")
     assert jv.make_agent("dqn", env, total_steps=steps).num_envs == num_envs

@@ -27,7 +27,9 @@ def test_an_unfinished_folder_resumes(name, tmp_path):
         warnings.simplefilter("always")
         runs = jv.train(agent, env, grid=grid, out=folder, callback=lambda run, now: steps.append(now["steps"]))
     assert min(steps) == 200
-    assert any("0.1.0" in str(warning.message) for warning in said) == (name in ("images", "physics", "horizon"))
+    assert any("0.1.0" in str(warning.message) for warning in said) == (
+        name in ("integers", "images", "physics", "horizon")
+    )
     assert_allclose(runs.q_values(obs), EXPECTED[name]["q_values"], atol=1e-3)
     loaded = jv.load(folder, env=env if env.name == "custom" else None)
     assert_allclose(loaded.q_values(obs), EXPECTED[name]["q_values"], atol=1e-3)
