@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from jaxrl_value.backend.trees import is_key
-from jaxrl_value.envs.trials import EPISODES, episode, global_draws_undone
+from jaxrl_value.envs.trials import EPISODES, STEPS, episode, global_draws_undone
 from jaxrl_value.errors import InputError
 from jaxrl_value.parts.registry import is_own
 
@@ -48,7 +48,8 @@ def check_independent(first: Any, second: Any) -> None:
             f"Two environments from this function share their state: both change {names}, so stepping one moves the "
             "other. Make that data anew in __init__ or reset."
         )
-    if _is_disturbed(lambda disturbed: _in_turns(first, second if disturbed else None)):
+    lengths = dict.fromkeys((STEPS, _affordable_steps(first)))  # a shared counter may only show at an episode's end
+    if any(_is_disturbed(functools.partial(_in_turns, first, second, steps)) for steps in lengths):
         raise InputError(
             f"Two environments from this function share their state: stepping one moves the other. {_WAY_OUT}"
         )
@@ -136,13 +137,25 @@ def _same(first: Any, second: Any) -> bool:
 
 
 @global_draws_undone()
-def _in_turns(env: Any, other: Any) -> list[Any]:
-    """The first steps of a seeded episode, with those of `other` in between."""
-    seen, disturbance = [], iter(()) if other is None else episode(other, 1)
-    for step in episode(env, 0):
-        seen.append(step)
-        with global_draws_undone():
-            next(disturbance, None)
+def _affordable_steps(env: Any) -> int:
+    """How many steps of an episode fit into a part of the time for trials."""
+    deadline, steps = time.monotonic() + _SECONDS / 4, 0
+    with contextlib.suppress(Exception):  # training reports an environment's errors
+        for _ in itertools.takewhile(lambda _: time.monotonic() < deadline, episode(env, 0, _LONG)):
+            steps += 1
+        return max(steps - 1, STEPS)
+    return STEPS
+
+
+@global_draws_undone()
+def _in_turns(env: Any, other: Any, steps: int, disturbed: bool) -> list[Any]:
+    """The first steps of a seeded episode; if `disturbed`, with those of `other` in between."""
+    seen, disturbance = [], episode(other, 1, steps) if disturbed else iter(())
+    with contextlib.suppress(*[Exception] * (steps > STEPS)):
+        for step in episode(env, 0, steps):
+            seen.append(step)
+            with global_draws_undone():
+                next(disturbance, None)
     return seen
 
 

@@ -203,6 +203,22 @@ def test_shared_data_that_only_the_last_reward_reads_is_refused(is_frame):
     assert jv.make_env(lambda: Picks(data.copy())).on_host
 
 
+def test_a_shared_number_that_only_ends_the_episode_is_refused():
+    class Script(Counter):
+        time = 0
+
+        def reset(self, *, seed=None, options=None):
+            Script.time = 0
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            Script.time += 1
+            return self.count, 1.0, Script.time >= 30, False, {}
+
+    with pytest.raises(jv.InputError, match="share their state"):
+        jv.make_env(Script)
+
+
 def test_max_steps_above_an_envs_own_is_refused():
     class Maze(Counter):
         max_steps = 5
