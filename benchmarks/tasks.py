@@ -9,13 +9,9 @@ import numpy as np
 import jaxrl_value as jv
 
 
-def disguised(name: str, observe: Callable[[Any], Any] = lambda x: x, pay: float = 1, actions: Any = None) -> jv.Env:
-    """A gymnax task as plain functions, with other observations and rewards `pay` times as large.
-
-    `actions` lists those of a continuous task.
-    """
+def disguised(name: str, observe: Callable[[Any], Any], pay: float = 1) -> jv.Env:
+    """A gymnax task as plain functions, with other observations and rewards `pay` times as large."""
     import gymnax
-    import jax.numpy as jnp
 
     task, params = gymnax.make(name)
 
@@ -24,19 +20,14 @@ def disguised(name: str, observe: Callable[[Any], Any] = lambda x: x, pay: float
         return observe(obs), state
 
     def step(key, state, action):
-        action = action if actions is None else jnp.asarray(actions)[action]
         obs, state, reward, terminated, _ = task.step_env(key, state, action, params)
         return observe(obs), state, pay * reward, terminated
 
-    count = task.num_actions if actions is None else len(actions)
-    return jv.make_env((reset, step), num_actions=count, max_steps=params.max_steps_in_episode)
+    return jv.make_env((reset, step), num_actions=task.num_actions, max_steps=params.max_steps_in_episode)
 
 
 TASKS = {
-    "CartPole-unnamed": partial(disguised, "CartPole-v1"),
-    "Acrobot-unnamed": partial(disguised, "Acrobot-v1"),
     "MountainCar-rescaled": partial(disguised, "MountainCar-v0", lambda x: x * np.float32([1000, 0.1]) + 5, 100),
-    "Pendulum-3": partial(disguised, "Pendulum-v1", actions=np.float32([[-2], [0], [2]])),
     "CartPole-positions": partial(disguised, "CartPole-v1", lambda x: x[::2]),
     "MemoryChain-10": partial(jv.make_env, "MemoryChain-bsuite", memory_length=10),
     "MemoryChain-30": partial(jv.make_env, "MemoryChain-bsuite", memory_length=30),
